@@ -1,0 +1,58 @@
+"""Sharing work between processes, such that a failure on one rank stops all of them and none hangs.
+
+Every rank must make the same calls. Without a process group, each function simply does the work.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from .errors import InputError, RunError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_each(work: Callable[[], R]) -> list[R]:
+    """Run `work`, which must not communicate, on every rank, and give each rank all results."""
+    try:
+        result = work()
+    except Exception as error:
+        gather((None, InputError if isinstance(error, InputError) else RunError, f"Rank {rank()} failed: {error}"))
+        raise
+    outcomes: list[tuple[R, Any, str]] = gather((result, None, ""))
+    for _, kind, message in outcomes:
+        if kind is not None:
+            raise kind(message)
+    return [result for result, _, _ in outcomes]
+
+
+def on_main(work: Callable[[], R]) -> R:
+    """Run `work` on rank 0 alone, and give each rank its result."""
+    results: list[Any] = on_each(lambda: work() if rank() == 0 else None)
+    return results[0]
+
+
+def share_out(items: Sequence[T], work: Callable[[list[T]], Sequence[R]]) -> list[R]:
+    """Deal `items` to the ranks in turn. Each rank gets one result per item, in the order of `items`."""
+    mine = list(items[rank() :: world_size()])
+    shares = on_each(lambda: work(mine) if mine else [])
+    return [shares[i % len(shares)][i // len(shares)] for i in range(len(items))]
