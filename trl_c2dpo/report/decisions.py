@@ -1,0 +1,63 @@
+"""Reading the filter's record of a run. Text is read for a few examples only, as there can be gigabytes of it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from ..files import read_json, require_version
+from .runs import Run, optional
+
+EXAMPLES_PER_PASS = 3
+
+
+@dataclass
+class Pass:
+    path: Path
+    epoch: int
+    sample_reward: np.ndarray
+    chosen_reward: np.ndarray
+    cut_off: np.ndarray
+    kept: np.ndarray
+
+    @property
+    def lead(self) -> np.ndarray:
+        """By how much each sample beat the chosen reply."""
+        return self.sample_reward - self.chosen_reward
+
+
+@dataclass
+class Decisions:
+    passes: list[Pass] = field(default_factory=list)
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    reward_check: dict[str, Any] | None = None
+
+
+def read_decisions(run: Run) -> Decisions:
+    decisions, folder = Decisions(), run.folder / "fdpo"
+    for path in sorted(folder.glob("decisions/epoch-*.parquet")):
+        with optional(path, run.problems):
+            names = ["sample_reward", "chosen_reward", "cut_off", "kept"]
+            columns = pq.ParquetFile(path).read(["format_version", "epoch", *names]).to_pydict()
+            if columns["kept"]:
+                require_version(path, columns["format_version"][0], 1)
+                decisions.passes.append(Pass(path, columns["epoch"][0], *(np.array(columns[name]) for name in names)))
+    dropping = [one for one in decisions.passes if not one.kept.all()]
+    for one in dropping[:1] + dropping[1:][-1:]:
+        with optional(one.path, run.problems):
+            decisions.examples += _clearest_drops(one)
+    with optional(folder / "reward_check.json", run.problems):
+        decisions.reward_check = read_json(folder / "reward_check.json", 1)
+    return decisions
+
+
+def _clearest_drops(one: Pass) -> list[dict[str, Any]]:
+    dropped = np.flatnonzero(~one.kept)
+    wanted = dropped[np.argsort(-one.lead[dropped], kind="stable")[:EXAMPLES_PER_PASS]].tolist()
+    found, start = {}, 0
+    for batch in pq.ParquetFile(one.path).iter_batches(4096):
+        found |= {i: batch.slice(i - start, 1).to_pylist()[0] for i in wanted if 0 <= i - start < len(batch)}
+        start += len(batch)
+    return [found[i] for i in wanted]

@@ -1,0 +1,88 @@
+"""Charts of evaluations, and of the gold reward and KL that were tracked during training."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .canvas import GREY, Chart, curve, finish, key, level, new_axes
+from .evaluations import Evaluation
+from .training_charts import Runs
+
+Evaluations = list[tuple[Evaluation, str]]  # Each with its colour.
+
+
+def evaluation_charts(evaluations: Evaluations) -> Iterator[Chart]:
+    judged = [(one.points("win_rate"), colour) for one, colour in evaluations]
+    if any(points for points, _ in judged):
+        over_steps = any(len(points) > 1 for points, _ in judged)
+        axes = new_axes("step" if over_steps else "evaluation", "win rate")
+        level(axes, 0.5)
+        for number, (one, colour) in enumerate(evaluations, 1):
+            points = one.points("win_rate", "step") if over_steps else one.points("win_rate")
+            places = [point["step"] if over_steps else number for point in points]
+            axes.errorbar(places, **_with_intervals(points, "win_rate"), color=colour)
+        if not over_steps:
+            axes.set(xticks=range(1, len(evaluations) + 1), xlim=(0.3, len(evaluations) + 0.7))
+        axes.set_ylim(-0.03, 1.03)
+        yield finish(axes, "Win rate", "A tie counts one half. Bars are 95% intervals over prompts and samples.")
+
+    if any(one.points("gold_reward", "kl") for one, _ in evaluations):
+        axes = new_axes("KL from the reference, nats per reply", "gold reward over the baseline's")
+        level(axes, 0)
+        axes.axvline(0, color=GREY, linewidth=0.7, zorder=1)
+        for one, colour in evaluations:
+            points = one.points("gold_reward", "kl")
+            axes.errorbar([point["kl"] for point in points], **_with_intervals(points, "gold_reward"), color=colour)
+        yield finish(axes, "Reward against KL", "Higher at the same KL is better. Lines join a run's checkpoints.")
+
+    graded = [(one.results["mt_bench"], colour) for one, colour in evaluations if one.results.get("mt_bench")]
+    if graded:
+        yield _mt_bench(graded)
+
+
+def _with_intervals(points: list[dict[str, Any]], name: str) -> dict[str, Any]:
+    values = np.array([point[name] for point in points])
+    bounds = np.array([point.get(f"{name}_interval") or [np.nan] * 2 for point in points]).reshape(-1, 2)
+    return {"y": values, "yerr": abs(bounds.T - values), "marker": "o", "capsize": 2.5, "elinewidth": 1}
+
+
+def _mt_bench(graded: list[tuple[dict[str, Any], str]]) -> Chart:
+    categories = list(dict.fromkeys(name for grades, _ in graded for name in grades["categories"]))
+    axes = new_axes("mean rating, 1 to 10", "")
+    axes.set_position((0.2, 0.15, 0.77, 0.745))
+    height = 0.75 / len(graded)
+
+    def ratings(grades: dict[str, Any]) -> list[float]:
+        return [grades["categories"].get(name) or np.nan for name in categories]
+
+    for i, (grades, colour) in enumerate(graded):
+        places = np.arange(len(categories)) + (i - (len(graded) - 1) / 2) * height
+        axes.barh(places, ratings(grades), height, color=colour)
+        if grades.get("baseline"):
+            axes.plot(ratings(grades["baseline"]), places, "D", color=GREY, markeredgecolor="white", markersize=5)
+    if any(grades.get("baseline") for grades, _ in graded):
+        key(axes, "baseline", linestyle="", marker="D")
+    axes.set_yticks(range(len(categories)), categories)
+    axes.set(xlim=(0, 10.2), ylim=(len(categories) - 0.4, -0.6))
+    return finish(axes, "MT-Bench by category", "Both turns of each question, graded one answer at a time.")
+
+
+def tracking_charts(runs: Runs) -> Iterator[Chart]:
+    tracked = [(run, colour) for run, colour in runs if run.series("eval_gold_reward")]
+    if not tracked:
+        return
+    for metric, label, title, caption in (
+        ("eval_gold_reward", "mean score", "Gold reward during training", "Of samples for the held-out prompts."),
+        ("eval_kl", "nats per reply", "KL during training", "From the reference, over the policy's own samples."),
+    ):
+        axes = new_axes("step", label)
+        for run, colour in tracked:
+            curve(axes, run.series(metric), colour, marker="o")
+        yield finish(axes, title, caption)
+    axes = new_axes("KL from the reference, nats per reply", "gold reward")
+    for run, colour in tracked:
+        rewards = dict(run.series("eval_gold_reward"))
+        path = [(kl, rewards[step]) for step, kl in run.series("eval_kl") if step in rewards]
+        axes.plot([kl for kl, _ in path], [reward for _, reward in path], "o-", color=colour)
+    yield finish(axes, "Reward against KL during training", "Higher at the same KL is better.")

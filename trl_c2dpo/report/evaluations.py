@@ -1,0 +1,45 @@
+"""Finding and reading the results of `trl-c2dpo evaluate`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..files import read_json
+from .runs import optional
+
+RESULTS_VERSION = 1
+
+
+@dataclass
+class Evaluation:
+    path: Path
+    results: dict[str, Any]
+
+    def points(self, *keys: str) -> list[dict[str, Any]]:
+        """The results of each checkpoint, and then of the model itself, that have all of `keys`."""
+        points = [*self.results["checkpoints"], self.results]
+        return [point for point in points if all(point.get(key) is not None for key in keys)]
+
+
+def read_evaluation(path: Path) -> Evaluation:
+    results = read_json(path, RESULTS_VERSION)
+    if not _is_ours(results):
+        raise InputError(f"{path} was not written by `trl-c2dpo evaluate`.")
+    return Evaluation(path, results)
+
+
+def find_evaluations(folder: Path, problems: list[str]) -> list[Evaluation]:
+    """Those in `folder` or up to three levels under it. Other tools' files of the same name are passed over."""
+    found = []
+    for depth in range(4):
+        for path in sorted(folder.glob("*/" * depth + "results.json")):
+            with optional(path, problems):
+                if _is_ours(json.loads(path.read_bytes())):
+                    found.append(read_evaluation(path))
+    return found
+
+
+def _is_ours(content: Any) -> bool:
+    return isinstance(content, dict) and {"format_version", "model", "checkpoints"} <= content.keys()

@@ -1,0 +1,112 @@
+"""A run's numbers, put into plain words."""
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from .runs import Run, Series
+
+UNCHANGED = 0.01  # A log-ratio this small is a change in probability of 1%.
+DISPLACED = -1.0  # Below this, the typical chosen reply has lost two thirds of its probability.
+
+
+@dataclass
+class Findings:
+    headline: str
+    tone: str = "neutral"
+    chosen: float | None = None
+    rejected: float | None = None
+    chosen_fell: float | None = None
+    figures: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def factor(log_ratio: float) -> str:
+    """A log-ratio as the change in probability that it stands for."""
+    if not math.isfinite(log_ratio):
+        return "not a number"
+    if abs(log_ratio) < math.log(2):
+        return f"{abs(math.expm1(log_ratio)):.0%} {'less' if log_ratio < 0 else 'more'} likely"
+    digits = abs(log_ratio) / math.log(10)
+    times = f"10^{digits:.0f}" if digits >= 6 else f"{10**digits:,.{1 if digits < 1 else 0}f}"
+    return f"{times} times {'less' if log_ratio < 0 else 'more'} likely"
+
+
+def find(run: Run) -> Findings:
+    fell: float | None
+    if run.pairs:
+        chosen, rejected = (_mean([pair[side] for pair in run.pairs]) for side in ("chosen", "rejected"))
+        fell = fmean(pair["chosen"] < 0 for pair in run.pairs)
+        share = "all" if len(run.pairs) == run.pairs_total else f"{len(run.pairs):,} of the"
+        basis = f"Measured with the final model on {share} {run.pairs_total:,} training pairs."
+    elif run.log_ratios("chosen") and run.log_ratios("rejected"):
+        chosen, rejected = _lately(run.log_ratios("chosen")), _lately(run.log_ratios("rejected"))
+        shares = run.series("displacement/chosen_fell")
+        fell = _lately(shares) if shares else None
+        basis = f"Taken from the last training batches that were logged, up to step {run.log_ratios('chosen')[-1][0]}."
+    else:
+        return Findings("No log-ratios were recorded, so the effect on the replies is unknown.", notes=_context(run))
+    if not math.isfinite(chosen + rejected):
+        return Findings("The run diverged: its log-ratios are not finite.", "bad", notes=[basis, *_context(run)])
+
+    if chosen <= -UNCHANGED:
+        headline, tone = f"The chosen replies lost probability: they became {factor(chosen)}.", "bad"
+    elif chosen >= UNCHANGED:
+        headline, tone = f"The chosen replies gained probability: they became {factor(chosen)}.", "good"
+    else:
+        headline, tone = "The chosen replies kept their probability, to within 1%.", "neutral"
+    figures = [
+        f"Chosen:   mean log-ratio {chosen:+.2f} against the reference"
+        + ("." if fell is None else f"; {fell:.0%} of them fell."),
+        f"Rejected: mean log-ratio {rejected:+.2f}, which is {factor(rejected)}.",
+    ]
+    notes = [basis]
+    if rejected - chosen >= UNCHANGED:
+        notes.append("The rejected replies did better than the chosen ones: the preference was not learnt.")
+        tone = "bad"
+    elif chosen < DISPLACED:
+        notes.append("Both fell, so probability went to text that nobody rated. A larger c2_lambda resists that.")
+    return Findings(headline, tone, chosen, rejected, fell, figures, notes + _context(run))
+
+
+def lambda_advice(run: Run) -> str:
+    """A rule of thumb on the penalty's strength, from the end of the run."""
+    base, penalty = run.series("c2/base_loss"), run.series("c2/penalty")
+    chosen = find(run).chosen
+    if run.settings.get("c2_lambda") == 0 or not penalty or not base:
+        return "This run had no penalty."
+    loss, cost = _lately(base), _lately(penalty)
+    if chosen is None or not math.isfinite(loss + cost):
+        return "The losses are not finite, so they say nothing about lambda."
+    facts = f"At the end the base loss was {loss:.3g} and the penalty {cost:.3g}."
+    if chosen < DISPLACED and cost < loss:
+        return f"{facts} The chosen replies still fell, so lambda may be too weak."
+    if cost > loss >= 0.9 * base[0][1]:
+        return f"{facts} The penalty dominates and the base loss has hardly fallen, so lambda may be too strong."
+    if chosen < DISPLACED:
+        return f"{facts} The penalty dominates, yet the chosen replies fell: try a lower learning rate."
+    return f"{facts} The chosen replies held up, and nothing suggests that the penalty blocked learning."
+
+
+def _context(run: Run) -> list[str]:
+    notes = []
+    chosen, rejected = run.log_ratios("chosen", "eval_"), run.log_ratios("rejected", "eval_")
+    if chosen and rejected:
+        step = chosen[-1][0]
+        notes.append(f"Held-out pairs at step {step}: chosen {chosen[-1][1]:+.2f}, rejected {rejected[-1][1]:+.2f}.")
+    kept, dropped = run.series("fdpo/kept"), run.series("fdpo/dropped")
+    if kept and dropped:
+        passes = "1 pass" if len(kept) == 1 else f"{len(kept)} passes"
+        notes.append(f"The filter kept {kept[-1][1]:,.0f} of {kept[0][1] + dropped[0][1]:,.0f} pairs after {passes}.")
+    if run.from_checkpoint:
+        notes.append(f"The run has not finished: this is its checkpoint at step {run.step}.")
+    return notes
+
+
+def _lately(series: Series) -> float:
+    """The mean over the last tenth of what was logged, since one batch is noisy."""
+    return _mean([value for _, value in series[-max(1, len(series) // 10) :]])
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)  # `fmean` raises on opposite infinities.

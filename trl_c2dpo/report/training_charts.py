@@ -1,0 +1,116 @@
+"""Charts of what training did, with the runs laid over each other."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .canvas import GREY, Chart, curve, finish, key, level, new_axes
+from .decisions import Pass
+from .runs import Run
+
+Runs = list[tuple[Run, str]]  # Each with its colour.
+
+DASHED: dict[str, Any] = {"linestyle": (0, (3, 1.6))}
+HELD_OUT: dict[str, Any] = {"linestyle": "", "marker": "D"}
+
+
+def displacement_charts(runs: Runs) -> Iterator[Chart]:
+    logged = any(run.log_ratios("chosen") or run.log_ratios("chosen", "eval_") for run, _ in runs)
+    if logged:
+        yield _log_ratios(runs)
+    if any(run.pairs for run, _ in runs):
+        yield _scatter(runs)
+    if any(run.log_ratios("chosen") for run, _ in runs):
+        axes = new_axes("step", "chosen + rejected log-ratio")
+        level(axes, 0)
+        for run, colour in runs:
+            both = zip(run.log_ratios("chosen"), run.log_ratios("rejected"), strict=False)
+            curve(axes, [(step, chosen + rejected) for (step, chosen), (_, rejected) in both], colour)
+        yield finish(axes, "Their sum", "DPO leaves the sum free. The log constraint pulls it towards zero.")
+
+
+def _log_ratios(runs: Runs) -> Chart:
+    axes = new_axes("step", "mean log-ratio")
+    level(axes, 0)
+    for run, colour in runs:
+        curve(axes, run.log_ratios("chosen"), colour)
+        curve(axes, run.log_ratios("rejected"), colour, **DASHED)
+        curve(axes, run.log_ratios("chosen", "eval_"), colour, **HELD_OUT)
+        curve(axes, run.log_ratios("rejected", "eval_"), colour, markerfacecolor="white", **HELD_OUT)
+    key(axes, "chosen")
+    key(axes, "rejected", **DASHED)
+    caption = "Below zero, a reply is less likely than under the reference."
+    if any(run.log_ratios("chosen", "eval_") for run, _ in runs):
+        key(axes, "held out", **HELD_OUT)
+        caption += " Hollow marks are held-out rejected replies."
+    return finish(axes, "Log-ratios over training", caption)
+
+
+def _scatter(runs: Runs) -> Chart:
+    axes = new_axes("rejected log-ratio", "chosen log-ratio")
+    level(axes, 0)
+    axes.axvline(0, color=GREY, linewidth=0.7, zorder=1)
+    for run, colour in runs:
+        rejected, chosen = ([pair[side] for pair in run.pairs] for side in ("rejected", "chosen"))
+        axes.plot(rejected, chosen, "o", color=colour, alpha=0.55, markeredgewidth=0)
+    axes.set_ylim(axes.get_ylim())
+    axes.axhspan(axes.get_ylim()[0], 0, color="#fdf1ee", zorder=0)
+    axes.axline((0, 0), slope=1, color=GREY, linewidth=0.7, linestyle=":")
+    caption = "In the shaded part the chosen reply fell. Above the dotted line it did better than the rejected one."
+    return finish(axes, "Each pair, under the final model", caption)
+
+
+def loss_charts(runs: Runs) -> Iterator[Chart]:
+    if not any(run.series("c2/base_loss") or run.series("loss") for run, _ in runs):
+        return
+    axes = new_axes("step", "loss")
+    for run, colour in runs:
+        curve(axes, run.series("c2/base_loss") or run.series("loss"), colour)
+        curve(axes, run.series("c2/penalty"), colour, **DASHED)
+    key(axes, "base loss")
+    key(axes, "penalty", **DASHED)
+    yield finish(axes, "Base loss and penalty", "Training minimises their sum. The penalty includes lambda.")
+    if any(value for run, _ in runs for _, value in run.series("c2/penalty")):
+        axes = new_axes("step", "penalty, % of the loss")
+        level(axes, 0)
+        for run, colour in runs:
+            both = zip(run.series("c2/penalty"), run.series("c2/base_loss"), strict=False)
+            curve(axes, [(step, 100 * cost / (cost + abs(base) or 1)) for (step, cost), (_, base) in both], colour)
+        yield finish(axes, "The penalty's share", "Near zero while the chosen replies fall, lambda is too weak.")
+    if any(run.series("rewards/accuracies") for run, _ in runs):
+        axes = new_axes("step", "pairs ranked correctly, %")
+        level(axes, 50)
+        for run, colour in runs:
+            for prefix, style in (("", {}), ("eval_", HELD_OUT)):
+                shares = run.series(f"{prefix}rewards/accuracies")
+                curve(axes, [(step, 100 * share) for step, share in shares], colour, **style)
+        if any(run.series("eval_rewards/accuracies") for run, _ in runs):
+            key(axes, "held out", **HELD_OUT)
+        yield finish(axes, "Preference accuracy", "Stuck at 50% under a large penalty, lambda is too strong.")
+
+
+def filter_charts(passes: list[Pass], colour: str) -> Iterator[Chart]:
+    epochs = np.array([one.epoch + 1 for one in passes])
+    kept = [one.kept.sum() for one in passes]
+    axes = new_axes("epoch", "pairs")
+    axes.bar(epochs, kept, 0.7, color=colour, label="kept")
+    axes.bar(epochs, [(~one.kept).sum() for one in passes], 0.7, bottom=kept, color="#c9ced5", label="dropped")
+    axes.set_xlim(epochs[0] - 0.8, epochs[-1] + 0.8)
+    yield finish(axes, "The funnel", "The pass before each epoch drops pairs for good.")
+
+    axes = new_axes("epoch", "reward")
+    for name, shift, shade in (("chosen", -0.15, colour), ("sample", 0.15, GREY)):
+        quantiles = np.array([np.percentile(getattr(one, f"{name}_reward"), [5, 25, 50, 75, 95]) for one in passes]).T
+        axes.vlines(epochs + shift, quantiles[0], quantiles[4], color=shade, linewidth=1)
+        axes.bar(epochs + shift, quantiles[3] - quantiles[1], 0.24, bottom=quantiles[1], color=shade, label=name)
+        axes.plot(epochs + shift, quantiles[2], "o", color=shade, markerfacecolor="white")
+    axes.use_sticky_edges = False
+    axes.set_xlim(epochs[0] - 0.8, epochs[-1] + 0.8)
+    yield finish(axes, "Scores in each pass", "The median, the middle half, and the 5th to the 95th percentile.")
+
+    axes = new_axes("sample's reward minus the chosen reply's", "decisions")
+    lead, stayed = (np.concatenate([getattr(one, name) for one in passes]) for name in ("lead", "kept"))
+    groups = [lead[stayed], lead[~stayed]]
+    axes.hist(groups, 30, stacked=True, histtype="stepfilled", color=[colour, "#c9ced5"], label=["kept", "dropped"])
+    yield finish(axes, "How close the decisions were", "All passes together.")
