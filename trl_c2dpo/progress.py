@@ -1,0 +1,10 @@
+"""Progress bars for sampling and scoring."""
+
+from tqdm.auto import tqdm
+
+from .ranks import rank
+
+
+def progress(description: str, total: int) -> tqdm:
+    """A bar that counts replies. Only rank 0 shows it, and only once the work has taken a moment."""
+    return tqdm(desc=description, total=total, unit="reply", delay=2, mininterval=1, smoothing=0, disable=rank() > 0)

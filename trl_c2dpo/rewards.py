@@ -1,0 +1,204 @@
+"""Scoring replies with a reward model or a function, and checking a reward against the data's own labels."""
+
+import asyncio
+import contextlib
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from . import models
+from .decoding import by_length
+from .errors import InputError, RunError, did_you_mean
+from .progress import progress
+from .reward_input import RewardInput
+
+
+class Reward:
+    """A reward, on one process.
+
+    Args:
+        spec: A Hub id or folder, a loaded sequence classifier, a `(model, tokenizer)` tuple, or a function
+            `f(prompts=..., completions=..., **columns)` that gives one number for each reply.
+        label: The name or index of the output to use, for a model that has several.
+    """
+
+    def __init__(self, spec: Any, label: str | int | None = None) -> None:
+        self.scorer: Callable[..., Any]
+        if isinstance(spec, str | os.PathLike):
+            spec = models.load_classifier(spec)
+        if isinstance(spec, torch.nn.Module):
+            if not getattr(spec, "name_or_path", None):
+                raise InputError("This reward model does not name its tokenizer. Pass `(model, tokenizer)`.")
+            spec = spec, models.load_tokenizer(str(spec.name_or_path))
+        if isinstance(spec, tuple) and len(spec) == 2 and isinstance(spec[0], torch.nn.Module):
+            self.scorer = _Classifier(spec[0], spec[1], label)
+        elif not callable(spec):
+            raise InputError(f"A reward is a Hub id, a folder, a model, `(model, tokenizer)` or a function: {spec!r}.")
+        elif label is not None:
+            raise InputError(f"The label `{label}` names an output of a reward model, but this reward is a function.")
+        else:
+            self.scorer = spec
+
+    def score(
+        self, prompts: Sequence[Any], completions: Sequence[Any], rows: Sequence[int] | None = None, **columns: Any
+    ) -> list[float]:
+        """One finite score for each completion. `rows` are the numbers by which errors name them."""
+        if len(prompts) == 0:
+            return []
+        try:
+            result = self.scorer(prompts=list(prompts), completions=list(completions), **self._wanted(columns))
+            if inspect.iscoroutine(result):
+                result = asyncio.run(result)
+        except Exception as error:
+            raise RunError(f"The reward failed: {type(error).__name__}: {error}") from error
+        scores = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(scores, list | tuple):
+            raise RunError(f"The reward must give a list with one number for each reply, not {result!r:.80}.")
+        if len(scores) != len(prompts):
+            raise RunError(f"The reward gave {len(scores)} scores for {len(prompts)} replies.")
+        return [_finite(s, row) for s, row in zip(scores, range(len(scores)) if rows is None else rows, strict=True)]
+
+    def _wanted(self, columns: dict[str, Any]) -> dict[str, Any]:
+        parameters = inspect.signature(self.scorer).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        return {name: column for name, column in columns.items() if takes_all or name in parameters}
+
+
+def _finite(score: Any, row: int) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(score):
+            return float(score)
+    raise RunError(f"The reward gave {score!r:.80} for row {row}. Each score must be a finite number.")
+
+
+class _Classifier:
+    """A sequence classifier as a reward function."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, label: str | int | None) -> None:
+        if not hasattr(model, "config") or model.can_generate():
+            raise InputError(f"A reward model must be a sequence classifier, not a `{type(model).__name__}`.")
+        self.model = model
+        self.input = RewardInput(tokenizer, models.position_limit(model))
+        self.output = _output_index(model.config.id2label, label)
+
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        rows = self.input.encode(prompts, completions)
+        scores = [math.nan] * len(rows)
+        with (
+            self._on_device(),
+            self._pad_id(rows) as pad_id,
+            models.inference(self.model),
+            torch.autocast(self.model.device.type, enabled=False),
+            progress("Scoring", len(rows)) as bar,
+        ):
+            options = {"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}
+            for group in by_length([len(row) for row in rows], models.tokens_per_forward(self.model)):
+                batch = self.input.collate([rows[i] for i in group], pad_id)
+                output = self.model(**{name: value.to(self.model.device) for name, value in batch.items()}, **options)
+                for i, score in zip(group, self._reward(output.logits.float()).tolist(), strict=True):
+                    scores[i] = score
+                bar.update(len(group))
+        return scores
+
+    def _reward(self, logits: torch.Tensor) -> torch.Tensor:
+        """The output itself or, where the outputs are rival classes whose logits have no scale alone, its log-odds."""
+        if logits.shape[1] == 1 or self.model.config.problem_type in ("regression", "multi_label_classification"):
+            return logits[:, self.output]
+        others = [i for i in range(logits.shape[1]) if i != self.output]
+        return logits[:, self.output] - logits[:, others].logsumexp(-1)
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        device = models.device()
+        if device.type == "cpu" or self.model.device.type != "cpu" or not models.is_movable(self.model):
+            yield
+            return
+        try:
+            self.model.to(device)
+            yield
+        finally:
+            self.model.to("cpu")
+            torch.accelerator.empty_cache()
+
+    @contextlib.contextmanager
+    def _pad_id(self, rows: list[list[int]]) -> Iterator[int]:
+        """The id to pad with. A decoder's head reads the last token that is not its config's pad id.
+
+        Without one it reads the very last token and refuses batches, so it is lent an id that ends none of the rows.
+        """
+        config = self.model.config.get_text_config()
+        own = config.pad_token_id
+        if own is not None and 0 <= own < config.vocab_size:
+            yield own
+            return
+        config.pad_token_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        try:
+            yield config.pad_token_id
+        finally:
+            config.pad_token_id = own
+
+
+def _output_index(names: dict[int, str], label: str | int | None) -> int:
+    listed = ", ".join(names.values())
+    if label is None:
+        if len(names) > 1:
+            raise InputError(f"The reward model has {len(names)} outputs ({listed}). Name the label to use as reward.")
+        return 0
+    indices = {str(index): index for index in names} | {name: index for index, name in names.items()}
+    if str(label) not in indices:
+        raise InputError(f"The reward model has no label `{label}`, only {listed}.{did_you_mean(str(label), indices)}")
+    return int(indices[str(label)])
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How a reward ranks labelled pairs.
+
+    Attributes:
+        accuracy: The share of pairs whose chosen reply scores higher. A tie counts as half.
+        length_correlation: The correlation between a reply's lead in score and its lead in length, within pairs.
+        p_value: The chance that a coin would get as few of the untied pairs right.
+    """
+
+    pairs: int
+    accuracy: float
+    length_correlation: float
+    p_value: float
+    worse_than_chance: bool
+
+    def __str__(self) -> str:
+        warning = f" That is worse than chance (p = {self.p_value:.1g})." if self.worse_than_chance else ""
+        return (
+            f"The reward agrees with the labels on {self.accuracy:.1%} of {self.pairs:,} pairs.{warning} "
+            f"Its correlation with length is {self.length_correlation:+.2f}."
+        )
+
+
+def agreement(
+    chosen_scores: Sequence[float],
+    rejected_scores: Sequence[float],
+    chosen_lengths: Sequence[int],
+    rejected_lengths: Sequence[int],
+) -> Agreement:
+    lead = np.subtract(chosen_scores, rejected_scores, dtype=float)
+    longer = np.subtract(chosen_lengths, rejected_lengths, dtype=float)
+    right, wrong = int((lead > 0).sum()), int((lead < 0).sum())
+    n = right + wrong
+    log_terms = [math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) for k in range(right + 1)]
+    p_value = min(1.0, math.fsum(math.exp(term - n * math.log(2)) for term in log_terms))
+    # Not centred: each pair counts in both orders, so the means are zero.
+    scale = float(np.linalg.norm(lead) * np.linalg.norm(longer))
+    return Agreement(
+        pairs=len(lead),
+        accuracy=0.5 + (right - wrong) / (2 * max(1, len(lead))),
+        length_correlation=float(lead @ longer) / scale if scale else 0.0,
+        p_value=p_value,
+        worse_than_chance=p_value < 0.01,
+    )
