@@ -1,0 +1,21 @@
+"""Preference data as people have it: the one reader that the trainer, the filter and every command share."""
+
+from .columns import parse_columns
+from .messages import as_text
+from .preparation import as_plain, prepare, standardize
+from .rows import pick_pair
+from .sources import load
+from .tokens import encode_prompts, encode_replies, render
+
+__all__ = [
+    "as_plain",
+    "as_text",
+    "encode_prompts",
+    "encode_replies",
+    "load",
+    "parse_columns",
+    "pick_pair",
+    "prepare",
+    "render",
+    "standardize",
+]

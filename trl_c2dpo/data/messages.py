@@ -1,0 +1,113 @@
+"""Prompts and replies, which are strings or lists of chat messages, and the plain form of messages."""
+
+import json
+import math
+from typing import Any
+
+from .skips import Unusable
+
+Message = dict[str, Any]
+Text = str | list[Message]
+
+_ROLES = {"human": "user", "gpt": "assistant", **{role: role for role in ("system", "user", "assistant", "tool")}}
+_SHAREGPT_ROLES = {
+    **_ROLES,
+    **dict.fromkeys(("bot", "model", "chatgpt", "function_call"), "assistant"),
+    "observation": "tool",
+}
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def holds_messages(value: Any) -> bool:
+    return is_message(value) or (isinstance(value, list) and any(map(holds_messages, value)))
+
+
+def read_text(value: Any, field: str) -> Text:
+    """A cell as a string or as `role`/`content` messages."""
+    if isinstance(value, str):
+        return value
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        raise Unusable(f"{field} is missing")
+    if is_message(value):
+        return [_read_message(value, field)]
+    if isinstance(value, list) and all(map(is_message, value)):
+        return [_read_message(message, field) for message in value]
+    if isinstance(value, list | dict | bytes):
+        raise Unusable(f"{field} is neither text nor chat messages")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _read_message(raw: Message, field: str) -> Message:
+    # Arrow gives each message the keys of all the others, and templates test for a key's presence.
+    message = {key: value for key, value in raw.items() if value is not None or key == "content"}
+    if "role" in message:
+        role, roles = message.pop("role"), _ROLES
+    else:
+        role, roles = message.pop("from", None), _SHAREGPT_ROLES
+        message["content"] = message.pop("value", message.get("content"))
+    if not isinstance(role, str):
+        raise Unusable(f"{field} has a message with no role")
+    content = message.get("content")
+    if content is None and not any(value for key, value in message.items() if key != "name"):
+        raise Unusable(f"{field} has a message with no content")
+    if isinstance(content, int | float):
+        message["content"] = str(content)
+    return {"role": roles.get(role.strip().lower(), role), **message}
+
+
+def as_messages(text: Text, role: str) -> list[Message]:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def is_blank(text: Text) -> bool:
+    if isinstance(text, str):
+        return not text or text.isspace()
+    return all(is_blank(_content(message)) for message in text)
+
+
+def characters(text: Text) -> int:
+    return len(text) if isinstance(text, str) else sum(len(_content(message)) for message in text)
+
+
+def as_text(text: Text) -> str:
+    """A prompt or reply for people to read. The turns of a conversation are labelled; a lone message is not."""
+    if isinstance(text, str):
+        return text
+    return _content(text[0]) if len(text) == 1 else _transcript(text)
+
+
+def plain_prompt(prompt: Text) -> str:
+    """`System: ...`, `User: ...` and so on, a blank line apart, up to the `Assistant:` that the reply follows."""
+    return prompt if isinstance(prompt, str) else f"{_transcript(prompt)}\n\nAssistant:"
+
+
+def plain_reply(reply: Text) -> str:
+    if isinstance(reply, str):
+        return reply
+    return _transcript(reply).removeprefix("Assistant:")
+
+
+def _transcript(messages: list[Message]) -> str:
+    return "\n\n".join(f"{message['role'].capitalize()}: {_content(message)}" for message in messages)
+
+
+def _content(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "".join(map(_part, content))
+    elif not isinstance(content, str):
+        content = _json(content)
+    return content + _json(message["tool_calls"]) if message.get("tool_calls") else content
+
+
+def _part(part: Any) -> str:
+    if not isinstance(part, dict):
+        return str(part)
+    return part.get("text") or "" if part.get("type", "text") == "text" else f"[{part['type']}]"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,97 @@
+"""Rows that cannot be trained on: counting them, listing them, and stopping when they are the majority."""
+
+import json
+import logging
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from ..errors import InputError
+from ..files import replacing
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MAX_ROW_CHARACTERS = 10_000_000
+_ROWS_NAMED = 5
+
+
+class Unusable(InputError):
+    """A row is left out. The message is the reason, worded alike for all rows that share it."""
+
+
+def too_large(where: str) -> InputError:
+    return InputError(f"{where} is larger than the limit for one row, {MAX_ROW_CHARACTERS:,} characters.")
+
+
+def name_rows(rows: list[int]) -> str:
+    more = ", ..." if len(rows) > _ROWS_NAMED else ""
+    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_NAMED]))}{more}"
+
+
+@dataclass
+class Tally:
+    """What became of the rows of one data set. `skipped` gives the reason for each source row left out."""
+
+    name: str
+    layout: str
+    total: int
+    skipped: dict[int, str]
+
+    def __str__(self) -> str:
+        by_reason = defaultdict(list)
+        for row, reason in self.skipped.items():
+            by_reason[reason].append(row)
+        head = f"{self.name}: {self.total - len(self.skipped):,} of {self.total:,} rows are usable ({self.layout})."
+        lines = [f"  {len(rows):,} skipped: {reason} ({name_rows(rows)})" for reason, rows in by_reason.items()]
+        return "\n".join([head + " Rows count from 0." * bool(lines), *lines])
+
+    def announce(self, output_dir: str | Path | None) -> None:
+        """List the skipped rows in `output_dir`, then log the summary, or raise it if most rows are unusable."""
+        summary = str(self)
+        if output_dir is not None:
+            path = skipped_path(output_dir, self.name)
+            if self.skipped:
+                with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+                    file.writelines(_line(*entry) for entry in self.skipped.items())
+                summary += f"\n  All are listed in {path}"
+            else:
+                path.unlink(missing_ok=True)
+        self.require_majority(summary)
+        logger.log(logging.WARNING if self.skipped else logging.INFO, summary)
+
+    def require_majority(self, summary: str = "") -> None:
+        if 2 * len(self.skipped) > self.total:
+            raise InputError(f"Most rows cannot be used. {summary or self}")
+
+
+class StreamGate:
+    """A stream's filter. It reports each skipped row that the tally of the stream's first rows has not."""
+
+    def __init__(self, tally: Tally, output_dir: str | Path | None) -> None:
+        self.name = tally.name
+        self.rows = set(tally.skipped)
+        self.reasons = set(tally.skipped.values())
+        self.path = None if output_dir is None else skipped_path(output_dir, tally.name)
+
+    def __call__(self, row: int, reason: str | None) -> bool:
+        if reason is None:
+            return True
+        if reason not in self.reasons:
+            self.reasons.add(reason)
+            logger.warning("%s: skipping row %d, and any like it: %s", self.name, row, reason)
+        if self.path is not None and row not in self.rows:
+            self.rows.add(row)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(_line(row, reason))
+        return False
+
+
+def skipped_path(output_dir: str | Path, name: str) -> Path:
+    return Path(output_dir) / f"skipped_{quote(name, safe='')}.jsonl"
+
+
+def _line(row: int, reason: str) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, "row": row, "reason": reason}) + "\n"

@@ -1,0 +1,131 @@
+"""Loading one split from a file, a folder or the Hub."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import datasets
+from datasets import Dataset, IterableDataset
+
+from ..errors import InputError, did_you_mean
+from .caching import read_files
+from .columns import listed
+from .text_files import READERS, format_of
+
+Data = Dataset | IterableDataset
+Splits = dict[str, Callable[[], Data]]
+
+FORMATS = (*READERS, ".parquet")
+_STAND_INS = {"train": "train_prefs", "train_prefs": "train", "test": "test_prefs", "test_prefs": "test"}
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|eval|val|valid|validation|dev|h[eo]ld[-_ ]?out)(?![a-z])")
+
+
+def load(
+    source: str | Path,
+    split: str = "train",
+    *,
+    config: str | None = None,
+    data_dir: str | None = None,
+    streaming: bool = False,
+    held_out: bool = False,
+) -> Data | None:
+    """The raw rows of one split of `source`: a file, a folder, `save_to_disk` output or a Hub id.
+
+    `split` may be sliced, as in `train[:1000]` or `train[90%:]`. A lone file has only a training split, by any name.
+    With `held_out`, a source that lacks the split gives None.
+    """
+    name, bracket, bounds = split.partition("[")
+    path = Path(source).expanduser()
+    if path.is_dir() and data_dir and _was_saved(path / data_dir):
+        path, data_dir = path / data_dir, None
+    splits: Splits
+    if path.is_file() or (path / "state.json").is_file():
+        if held_out and not (bracket and name.startswith("train")):
+            return None
+        splits = {name: functools.partial(_lone, path)}
+    elif _was_saved(path):
+        splits = _ready(datasets.load_from_disk(str(path)))
+    elif path.is_dir():
+        splits = _folder(path, config, data_dir)
+    else:
+        splits = _hub(str(source), config, data_dir, streaming)
+
+    found = name if name in splits else _STAND_INS.get(name)
+    if found is None or found not in splits:
+        if held_out:
+            return None
+        raise InputError(f"{source} has no split `{name}`, only {listed(list(splits))}.{did_you_mean(name, splits)}")
+    dataset = splits[found]()
+    if bracket:
+        dataset = _slice(dataset, split, bracket + bounds)
+    if streaming and isinstance(dataset, Dataset):
+        return dataset.to_iterable_dataset()
+    return dataset
+
+
+def _was_saved(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
+
+
+def _ready(loaded: dict[str, Data]) -> Splits:
+    return {str(name): functools.partial(loaded.__getitem__, name) for name in loaded}
+
+
+def _lone(path: Path) -> Dataset:
+    if path.is_dir():
+        return datasets.load_from_disk(str(path))
+    if format_of(path) not in FORMATS:
+        raise InputError(f"{path} is not in a format that can be read. Save it as one of {', '.join(FORMATS)}.")
+    return read_files([path])
+
+
+def _folder(path: Path, config: str | None, data_dir: str | None) -> Splits:
+    """`datasets` says which files make up each split, from the folder's README or the files' names."""
+    try:
+        builder = datasets.load_dataset_builder(str(path.resolve()), config, data_dir=data_dir)
+    except (ValueError, FileNotFoundError) as error:
+        raise InputError(f"No data could be read from the folder {path}: {error}") from None
+
+    def read(name: str) -> Dataset:
+        files = [Path(file) for file in builder.config.data_files[name]]
+        if name.startswith("train"):
+            for file in files:
+                if _HELD_OUT_NAME.search(str(file.relative_to(path.resolve())).lower()) and "train" not in file.name:
+                    raise InputError(
+                        f"{file} looks held out, but would be trained on. Name the files `train` and `test`, or give "
+                        "the training file itself."
+                    )
+        if all(format_of(file) in FORMATS for file in files):
+            return read_files(files)
+        builder.download_and_prepare()
+        return builder.as_dataset(name)
+
+    return {str(name): functools.partial(read, str(name)) for name in builder.config.data_files}
+
+
+def _hub(source: str, config: str | None, data_dir: str | None, streaming: bool) -> Splits:
+    if not _HUB_ID.fullmatch(source) or format_of(Path(source)) in FORMATS:
+        raise InputError(f"There is no file or folder {source}.")
+    try:
+        return _ready(datasets.load_dataset(source, config, data_dir=data_dir, streaming=streaming))
+    except Exception as error:  # The Hub's client, `datasets` and Arrow share no narrower class.
+        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
+        raise InputError(f"{source} is not a file or folder here, and did not load from the Hub: {cause}") from error
+
+
+def _slice(dataset: Data, split: str, bounds: str) -> Data:
+    found = re.fullmatch(r"\[(-?\d+%?)?:(-?\d+%?)?\]", bounds.replace(" ", ""))
+    if found is None:
+        raise InputError(f"The split `{split}` is not a name with a slice, such as `train[:1000]` or `train[90%:]`.")
+    if isinstance(dataset, IterableDataset):
+        if re.search("[-%]", bounds):
+            raise InputError(f"The split `{split}` needs the number of rows, which a stream does not know.")
+        head = dataset.take(int(found[2])) if found[2] else dataset
+        return head.skip(int(found[1])) if found[1] else head
+    start, stop = (
+        None if not end else round(int(end[:-1]) * len(dataset) / 100) if end.endswith("%") else int(end)
+        for end in found.groups()
+    )
+    return dataset.select(range(len(dataset))[start:stop] or [])

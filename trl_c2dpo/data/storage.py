@@ -1,0 +1,100 @@
+"""Rows to Arrow and back, without the type guessing that turns `007` or a date into something else."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+from datasets import Features, Json, List, Value
+
+from .columns import Row
+
+# While rows are scanned, a value's form is a name, a list of one form, a dict of forms, or None for no value yet.
+_MIXED = "mixed"
+_SCALARS = {str: "string", int: "int64", float: "float64", bool: "bool"}
+
+
+def infer_features(rows: Iterable[Row]) -> Features:
+    """Features that hold every row exactly. Where rows differ in type or in keys, that part is stored as JSON."""
+    forms: dict[str, Any] = {}
+    for row in rows:
+        for name, value in row.items():
+            forms[name] = _widen(forms.get(name), value)
+    return Features({name: _feature(form) for name, form in forms.items()})
+
+
+def _widen(form: Any, value: Any) -> Any:
+    if value is None or form == _MIXED:
+        return form
+    if isinstance(value, list):
+        if not isinstance(form, list | None):
+            return _MIXED
+        inner = form[0] if form else None
+        for item in value:
+            inner = _widen(inner, item)
+        return [inner]
+    if isinstance(value, dict):
+        if not value or not (form is None or (isinstance(form, dict) and form.keys() == value.keys())):
+            return _MIXED
+        return {key: _widen(form and form[key], item) for key, item in value.items()}
+    scalar = _SCALARS[type(value)]
+    if form in (None, scalar):
+        return scalar
+    # 4 beside 4.5 may be replies, or a tool's arguments, and must not become 4.0.
+    return _MIXED
+
+
+def _feature(form: Any) -> Any:
+    if isinstance(form, list):
+        return List(_feature(form[0]))
+    if isinstance(form, dict):
+        return {key: _feature(inner) for key, inner in form.items()}
+    return Json() if form == _MIXED else Value(form or "null")
+
+
+def to_table(rows: Sequence[Row], features: Features) -> pa.Table:
+    schema = features.arrow_schema
+    columns = []
+    for field in schema:
+        values = _convert_json([row.get(field.name) for row in rows], features[field.name], _dump)
+        columns.append(pa.array(values, _storage(field.type)).cast(field.type))
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def to_rows(table: pa.Table, features: Features, names: Iterable[str]) -> list[Row]:
+    """The columns `names` as Python values. Images and other media stay undecoded."""
+    columns = {name: _convert_json(table[name].to_pylist(), features[name], json.loads) for name in names}
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _storage(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind):
+        return pa.list_(_storage(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _storage(field.type)) for field in kind])
+    return getattr(kind, "storage_type", kind)
+
+
+def _has_json(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return any(map(_has_json, feature.values()))
+    return isinstance(feature, Json) or (hasattr(feature, "feature") and _has_json(feature.feature))
+
+
+def _convert_json(values: list[Any], feature: Any, convert: Any) -> list[Any]:
+    """Apply `convert` to the parts of `values` that `feature` stores as JSON."""
+
+    def walk(value: Any, part: Any) -> Any:
+        if value is None:
+            return None
+        if isinstance(part, dict):
+            return {key: walk(value.get(key), inner) for key, inner in part.items()}
+        if hasattr(part, "feature"):
+            return [walk(item, part.feature) for item in value]
+        return convert(value) if isinstance(part, Json) else value
+
+    return [walk(value, feature) for value in values] if _has_json(feature) else values

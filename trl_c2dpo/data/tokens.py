@@ -1,0 +1,137 @@
+"""Prompts and replies as text and as tokens. Training, sampling and scoring all go through here."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from .columns import Row
+from .messages import Message, Text, as_messages, plain_prompt, plain_reply
+from .skips import Unusable
+
+
+class _Pending(NamedTuple):
+    """A rendered text that waits to be tokenized with others."""
+
+    text: str
+    add_special_tokens: bool
+
+
+def render(processing_class: Any, prompt: Text, reply: Text | None = None, **template_kwargs: Any) -> str:
+    """The text that is tokenized for `prompt`, or for `prompt` and `reply` with its end-of-sequence token.
+
+    Messages go through the chat template, or take the plain form if there is none. Strings are concatenated.
+    """
+    return Encoder(processing_class).render(prompt, reply, template_kwargs)
+
+
+def encode_prompts(processing_class: Any, prompts: Sequence[Text], **template_kwargs: Any) -> list[list[int]]:
+    """The tokens to sample a reply from."""
+    encoder = Encoder(processing_class)
+    return encoder.finish([encoder.start(prompt, None, template_kwargs) for prompt in prompts])
+
+
+def encode_replies(
+    processing_class: Any, prompts: Sequence[Text], replies: Sequence[Text], **template_kwargs: Any
+) -> list[list[int]]:
+    """The tokens of each prompt and its reply together, as in training."""
+    encoder = Encoder(processing_class)
+    return encoder.finish([encoder.start(*texts, template_kwargs) for texts in zip(prompts, replies, strict=True)])
+
+
+def template_options(row: Row) -> dict[str, Any]:
+    """What a row's `tools` and `chat_template_kwargs` columns pass to the chat template."""
+    tools, options = row.get("tools"), row.get("chat_template_kwargs")
+    try:
+        tools, options = (
+            json.loads(value) if value and isinstance(value, str) else value for value in (tools, options)
+        )
+        return {"tools": tools or None, **(options or {})}
+    except (ValueError, TypeError):
+        raise Unusable("`tools` or `chat_template_kwargs` is not valid JSON") from None
+
+
+class Encoder:
+    """Tokenizes in two steps: `start` renders one text and may refuse it, and `finish` tokenizes many at once."""
+
+    def __init__(self, processing_class: Any) -> None:
+        self.processing_class = processing_class
+        self.tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        if not hasattr(self.tokenizer, "eos_token"):
+            self.tokenizer = processing_class
+        self.is_processor = self.tokenizer is not processing_class
+        self.bos: str = self.tokenizer.bos_token or ""
+        self.eos: str = self.tokenizer.eos_token or ""
+        self.is_fast = not self.is_processor and hasattr(self.tokenizer, "backend_tokenizer")
+        # Mistral's own tokenizer formats chats in code, and has no template to show.
+        self.has_template = bool(processing_class.chat_template) or "MistralCommon" in type(self.tokenizer).__name__
+
+    def render(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> str:
+        if self._is_chat(prompt, reply):
+            return str(self._apply_template(prompt, reply, {**options, "tokenize": False}))
+        if reply is None:
+            return plain_prompt(prompt)
+        ending = plain_reply(reply if isinstance(prompt, str) else as_messages(reply, "assistant"))
+        ended = ending.endswith(self.eos) or ending.rstrip().endswith(self.eos)
+        return plain_prompt(prompt) + ending + ("" if ended else self.eos)
+
+    def start(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> _Pending | list[int]:
+        if not self._is_chat(prompt, reply):
+            text = self.render(prompt, reply, options)
+            return _Pending(text, not (self.bos and text.startswith(self.bos)))
+        # Sanitizing tells the template's control tokens from a message's, which the rendered text no longer can.
+        sanitizes = options.get("sanitize_control_tokens") or getattr(self.tokenizer, "sanitize_control_tokens", False)
+        if self.is_fast and not sanitizes:
+            return _Pending(self.render(prompt, reply, options), False)
+        encoding = self._apply_template(prompt, reply, {**options, "tokenize": True, "return_dict": True})
+        return list(encoding["input_ids"][0] if self.is_processor else encoding["input_ids"])
+
+    def finish(self, started: Sequence[_Pending | list[int]]) -> list[list[int]]:
+        results: list[Any] = list(started)
+        for special in (False, True):
+            waiting = {
+                i: item.text
+                for i, item in enumerate(started)
+                if isinstance(item, _Pending) and item.add_special_tokens == special
+            }
+            if waiting:
+                for i, ids in zip(waiting, self._tokenize(list(waiting.values()), special), strict=True):
+                    results[i] = ids
+        return results
+
+    def _tokenize(self, texts: list[str], special: bool) -> list[list[int]]:
+        # This call also clears any padding and truncation that an earlier one left set on the backend.
+        probe = self._call("a", special)
+        if self.is_fast and self.tokenizer.backend_tokenizer.encode("a", add_special_tokens=special).ids == probe:
+            # The tokenizer's own call also works out offsets and masks, which takes as long again.
+            encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=special)
+            batch = [encoding.ids for encoding in encodings]
+        else:
+            batch = [self._call(text, special) for text in texts]
+        appends_eos = special and probe[-1:] == [self.tokenizer.eos_token_id] != self._call("a", False)[-1:]
+        return [ids[:-1] for ids in batch] if appends_eos else batch
+
+    def _call(self, text: str, special: bool) -> list[int]:
+        ids = self.processing_class(text=text, add_special_tokens=special, return_tensors=None)["input_ids"]
+        return list(ids[0] if ids and isinstance(ids[0], list) else ids)
+
+    def _is_chat(self, prompt: Text, reply: Text | None) -> bool:
+        return self.has_template and (isinstance(prompt, list) or isinstance(reply, list))
+
+    def _apply_template(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> Any:
+        messages = as_messages(prompt, "user") + ([] if reply is None else as_messages(reply, "assistant"))
+        if self.is_processor:
+            messages = list(map(_in_parts, messages))
+        try:
+            return self.processing_class.apply_chat_template(
+                messages, **{"add_generation_prompt": reply is None, "return_tensors": None, **options}
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise Unusable(f"the chat template refuses it: {str(error)[:200]}") from error
+
+
+def _in_parts(message: Message) -> Message:
+    """A processor's template reads content as a list of typed parts."""
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
