@@ -126,9 +126,8 @@ class Conversion:
                 result = {REASON: str(reason)}
             results.append({**result, "source_row": number})
         if encoder:
-            encoded = iter(encoder.finish([text for texts in started.values() for text in texts]))
-            for position, texts in started.items():
-                results[position] |= self._split_tokens(*(next(encoded) for _ in texts))
+            for position, tokens in zip(started, encoder.finish_rows(list(started.values())), strict=True):
+                results[position] |= self._split_tokens(*tokens)
         return [result if REASON in result else self._measure(result) for result in results]
 
     def _read(self, row: Row, number: int) -> Row:

@@ -106,7 +106,13 @@ def _plain_row(row: Row, names: list[str]) -> Row:
 
 
 def convert(
-    dataset: Data, kind: str, columns: Columns, name: str, num_proc: int | None = None, **settings: Any
+    dataset: Data,
+    kind: str,
+    columns: Columns,
+    name: str,
+    num_proc: int | None = None,
+    add_length: bool = True,
+    **settings: Any,
 ) -> tuple[Data, Tally]:
     """Run a `Conversion` with `settings` over `dataset`, reporting nothing. A stream's tally is of its first rows."""
     if kind not in SHAPES:
@@ -125,7 +131,7 @@ def convert(
         kind=kind,
         layout=None if tokens_only else detect(sample, kind, parse_columns(columns)),
         keep_source_rows=_has_source_rows(dataset, sample),
-        add_length="length" not in present,
+        add_length=add_length and "length" not in present,
         **settings,
     )
     layout = str(conversion.layout or "already tokenized")

@@ -47,8 +47,8 @@ class Tally:
         lines = [f"  {len(rows):,} skipped: {reason} ({name_rows(rows)})" for reason, rows in by_reason.items()]
         return "\n".join([head + " Rows count from 0." * bool(lines), *lines])
 
-    def announce(self, output_dir: str | Path | None) -> None:
-        """List the skipped rows in `output_dir`, then log the summary, or raise it if most rows are unusable."""
+    def record(self, output_dir: str | Path | None) -> str:
+        """List the skipped rows in `output_dir`. Returns the summary, or raises it if most rows are unusable."""
         summary = str(self)
         if output_dir is not None:
             path = skipped_path(output_dir, self.name)
@@ -58,12 +58,12 @@ class Tally:
                 summary += f"\n  All are listed in {path}"
             else:
                 path.unlink(missing_ok=True)
-        self.require_majority(summary)
-        logger.log(logging.WARNING if self.skipped else logging.INFO, summary)
-
-    def require_majority(self, summary: str = "") -> None:
         if 2 * len(self.skipped) > self.total:
-            raise InputError(f"Most rows cannot be used. {summary or self}")
+            raise InputError(f"Most rows cannot be used. {summary}")
+        return summary
+
+    def announce(self, output_dir: str | Path | None) -> None:
+        logger.log(logging.WARNING if self.skipped else logging.INFO, self.record(output_dir))
 
 
 class StreamGate:

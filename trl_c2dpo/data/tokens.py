@@ -1,6 +1,7 @@
 """Prompts and replies as text and as tokens. Training, sampling and scoring all go through here."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,11 @@ from jinja2 import TemplateError
 from .columns import Row
 from .messages import Message, Text, as_messages, plain_prompt, plain_reply
 from .skips import Unusable
+from .splitting import shared_length
+
+_LAST_WORD_GAP = re.compile(r".*[A-Za-z](?= [A-Za-z])", re.DOTALL)
+# The characters at a prompt's end that are tokenized again with each reply, since the reply can change their tokens.
+_OVERLAP = 32
 
 
 class _Pending(NamedTuple):
@@ -16,6 +22,9 @@ class _Pending(NamedTuple):
 
     text: str
     add_special_tokens: bool
+
+
+Started = _Pending | list[int]
 
 
 def render(processing_class: Any, prompt: Text, reply: Text | None = None, **template_kwargs: Any) -> str:
@@ -76,7 +85,7 @@ class Encoder:
         ended = ending.endswith(self.eos) or ending.rstrip().endswith(self.eos)
         return plain_prompt(prompt) + ending + ("" if ended else self.eos)
 
-    def start(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> _Pending | list[int]:
+    def start(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> Started:
         if not self._is_chat(prompt, reply):
             text = self.render(prompt, reply, options)
             return _Pending(text, not (self.bos and text.startswith(self.bos)))
@@ -87,7 +96,7 @@ class Encoder:
         encoding = self._apply_template(prompt, reply, {**options, "tokenize": True, "return_dict": True})
         return list(encoding["input_ids"][0] if self.is_processor else encoding["input_ids"])
 
-    def finish(self, started: Sequence[_Pending | list[int]]) -> list[list[int]]:
+    def finish(self, started: Sequence[Started]) -> list[list[int]]:
         results: list[Any] = list(started)
         for special in (False, True):
             waiting = {
@@ -98,6 +107,25 @@ class Encoder:
             if waiting:
                 for i, ids in zip(waiting, self._tokenize(list(waiting.values()), special), strict=True):
                     results[i] = ids
+        return results
+
+    def finish_rows(self, rows: Sequence[Sequence[Started]]) -> list[list[list[int]]]:
+        """`finish` for rows of a prompt and then the prompt with each reply, tokenizing most of the prompt only once.
+
+        A row is tokenized from a gap between words near the prompt's end. That stands only if the prompt's own tokens
+        part there in the same way; otherwise the row is tokenized whole.
+        """
+        tails = list(map(_tails, rows))
+        batch = [[row[0], *tail] if tail else row for row, tail in zip(rows, tails, strict=True)]
+        encoded = iter(self.finish([text for texts in batch for text in texts]))
+        results = [[next(encoded) for _ in texts] for texts in batch]
+        for i, tail in enumerate(tails):
+            if tail:
+                prompt, end, *endings = results[i]
+                if end and prompt[-len(end) :] == end and all(ending[:1] == end[:1] for ending in endings):
+                    results[i] = [prompt, *(prompt[: -len(end)] + ending for ending in endings)]
+                else:
+                    results[i] = self.finish(rows[i])
         return results
 
     def _tokenize(self, texts: list[str], special: bool) -> list[list[int]]:
@@ -129,6 +157,13 @@ class Encoder:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise Unusable(f"the chat template refuses it: {str(error)[:200]}") from error
+
+
+def _tails(row: Sequence[Started]) -> list[Started]:
+    """Each text from a gap between words in the opening that all share. Empty if there is none worth using."""
+    texts = [item.text for item in row if isinstance(item, _Pending)]
+    gap = len(texts) == len(row) and _LAST_WORD_GAP.match(texts[0], 0, max(0, shared_length(*texts) - _OVERLAP))
+    return [_Pending(text[gap.end() :], False) for text in texts] if gap and gap.end() > _OVERLAP else []
 
 
 def _in_parts(message: Message) -> Message:

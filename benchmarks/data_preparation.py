@@ -1,0 +1,97 @@
+"""Time, CPU time and memory of preparing preference pairs, here and in stock TRL.
+
+    python benchmarks/data_preparation.py PAIRS.jsonl --rows 60000 --way ours
+    python benchmarks/data_preparation.py PAIRS.jsonl --rows 60000 --way trl --num_proc 2
+
+PAIRS.jsonl holds `prompt`, `chosen` and `rejected` as strings. Its rows are repeated, each under its own number, up to
+`--rows`. Both ways start from the same JSON Lines file and an empty cache.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import datasets
+import psutil
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from trl_c2dpo.data import load, prepare
+
+
+def write_rows(source: Path, target: Path, count: int, chat: bool) -> None:
+    pairs = [json.loads(line) for line in source.read_bytes().splitlines()]
+    with target.open("w", encoding="utf-8") as file:
+        for number, pair in zip(range(count), itertools.cycle(pairs)):
+            row = {"prompt": f"{number}. {pair['prompt']}", "chosen": pair["chosen"], "rejected": pair["rejected"]}
+            if chat:
+                roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+                row = {name: [{"role": roles[name], "content": text}] for name, text in row.items()}
+            file.write(json.dumps(row) + "\n")
+
+
+def stock_preparation(tokenizer: Any, args: argparse.Namespace, folder: Path) -> Callable[[Any], Any]:
+    """Building a `DPOTrainer` around a model so small that preparing the data is all that takes time."""
+    from trl import DPOConfig, DPOTrainer
+
+    shape = LlamaConfig(vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    model, reference = (AutoModelForCausalLM.from_config(shape) for _ in range(2))
+    config = DPOConfig(folder, max_length=args.max_length, dataset_num_proc=args.num_proc, use_cpu=True, bf16=False)
+    return lambda raw: (
+        DPOTrainer(model, reference, config, train_dataset=raw, processing_class=tokenizer).train_dataset
+    )
+
+
+def measure(step: str, work: Callable[[], Any]) -> Any:
+    """Memory is the main process's peak, less the pages of mapped files, which the system takes back when it must."""
+    process, done, peak = psutil.Process(), threading.Event(), 0
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.05):
+            memory = process.memory_info()
+            peak = max(peak, memory.rss - memory.shared)
+
+    threading.Thread(target=watch, daemon=True).start()
+    started, cpu = time.perf_counter(), sum(os.times()[:4])
+    result = work()
+    done.set()
+    seconds, cpu = time.perf_counter() - started, sum(os.times()[:4]) - cpu
+    print(f"{step:8} {len(result):9,} rows {seconds:7.1f} s {cpu:7.1f} CPU s {peak / 2**20:6.0f} MiB", flush=True)
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("pairs", type=Path)
+    parser.add_argument("--way", choices=["ours", "trl"], default="ours")
+    parser.add_argument("--rows", type=int, default=60_000)
+    parser.add_argument("--chat", action="store_true", help="as messages, through the chat template")
+    parser.add_argument("--num_proc", type=int)
+    parser.add_argument("--max_length", type=int, default=1024)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    datasets.disable_progress_bars()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = datasets.config.HF_DATASETS_CACHE = Path(scratch)
+        file = folder / "pairs.jsonl"
+        write_rows(args.pairs, file, args.rows, args.chat)
+        if args.way == "ours":
+            raw = measure("load", lambda: load(file))
+            measure("prepare", lambda: prepare(raw, tokenizer, max_length=args.max_length, num_proc=args.num_proc))
+        else:
+            stock = stock_preparation(tokenizer, args, folder)
+            raw = measure("load", lambda: datasets.load_dataset("json", data_files=str(file), split="train"))
+            measure("prepare", lambda: stock(raw))
+
+
+if __name__ == "__main__":
+    main()
