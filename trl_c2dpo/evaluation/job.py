@@ -169,7 +169,7 @@ class Job:
     def _judge_and_save(self) -> dict[str, Any]:
         settings = self.settings
         *earlier, last = [self._measure(model) for model in self.models]
-        results = last | {
+        results: dict[str, Any] = last | {
             "baseline": _name(self.baseline.source),
             "reference": _name(self.reference),
             "dataset": settings.dataset_name,

@@ -56,7 +56,8 @@ def read_decisions(run: Run) -> Decisions:
 def _clearest_drops(one: Pass) -> list[dict[str, Any]]:
     dropped = np.flatnonzero(~one.kept)
     wanted = dropped[np.argsort(-one.lead[dropped], kind="stable")[:EXAMPLES_PER_PASS]].tolist()
-    found, start = {}, 0
+    found: dict[int, dict[str, Any]] = {}
+    start = 0
     for batch in pq.ParquetFile(one.path).iter_batches(4096):
         found |= {i: batch.slice(i - start, 1).to_pylist()[0] for i in wanted if 0 <= i - start < len(batch)}
         start += len(batch)

@@ -79,13 +79,17 @@ def lambda_advice(run: Run) -> str:
     if chosen is None or not math.isfinite(loss + cost):
         return "The losses are not finite, so they say nothing about lambda."
     facts = f"At the end the base loss was {loss:.3g} and the penalty {cost:.3g}."
-    if chosen < DISPLACED and cost < loss:
-        return f"{facts} The chosen replies still fell, so lambda may be too weak."
-    if cost > loss >= 0.9 * base[0][1]:
+    stalled = loss >= 0.9 * base[0][1]
+    if cost > loss and stalled:
         return f"{facts} The penalty dominates and the base loss has hardly fallen, so lambda may be too strong."
-    if chosen < DISPLACED:
+    if cost > loss and chosen < DISPLACED:
         return f"{facts} The penalty dominates, yet the chosen replies fell: try a lower learning rate."
-    return f"{facts} The chosen replies held up, and nothing suggests that the penalty blocked learning."
+    if chosen <= -UNCHANGED:
+        fall = "still fell" if chosen < DISPLACED else "fell a little"
+        return f"{facts} The chosen replies {fall}, so lambda may be too weak."
+    if stalled:
+        return f"{facts} The base loss has hardly fallen, so it is too early to judge lambda."
+    return f"{facts} The chosen replies held up while the base loss fell, so lambda looks about right."
 
 
 def _context(run: Run) -> list[str]:

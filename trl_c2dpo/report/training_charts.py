@@ -19,8 +19,6 @@ def displacement_charts(runs: Runs) -> Iterator[Chart]:
     logged = any(run.log_ratios("chosen") or run.log_ratios("chosen", "eval_") for run, _ in runs)
     if logged:
         yield _log_ratios(runs)
-    if any(run.pairs for run, _ in runs):
-        yield _scatter(runs)
     if any(run.log_ratios("chosen") for run, _ in runs):
         axes = new_axes("step", "chosen + rejected log-ratio")
         level(axes, 0)
@@ -28,6 +26,8 @@ def displacement_charts(runs: Runs) -> Iterator[Chart]:
             both = zip(run.log_ratios("chosen"), run.log_ratios("rejected"), strict=False)
             curve(axes, [(step, chosen + rejected) for (step, chosen), (_, rejected) in both], colour)
         yield finish(axes, "Their sum", "DPO leaves the sum free. The log constraint pulls it towards zero.")
+    if any(run.pairs for run, _ in runs):
+        yield _scatter(runs)
 
 
 def _log_ratios(runs: Runs) -> Chart:
