@@ -1,0 +1,114 @@
+"""TRL's padded batch, and the same tokens as one unpadded `Group` per prompt.
+
+A batch of B prompts has the B chosen rows, then the B rejected rows. For lists these are the best and the worst reply,
+and the others follow. `SLOTS` then says where each row belongs, and `SCORES` gives each row's score.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SLOTS, SCORES = "reply_slots", "reply_scores"
+TOKENS = ("input_ids", "attention_mask", "completion_mask")
+REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
+Batch = Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """One prompt's sequences, in the order chosen, rejected, others."""
+
+    ids: list[np.ndarray]
+    trained: list[np.ndarray]
+    scores: list[float] | None = None
+
+    @classmethod
+    def of_sample(cls, prompt: list[int], reply: list[int]) -> "Group":
+        """A lone reply, paired with itself. The packed forward computes it once."""
+        ids = np.array(prompt + reply, dtype=np.int64)
+        return cls([ids] * 2, [np.arange(len(ids)) >= len(prompt)] * 2)
+
+    @cached_property
+    def shared(self) -> int:
+        """How many leading positions have the same input and the same next-token label in every sequence."""
+        length = min(map(len, self.ids))
+        tokens = np.stack([2 * ids[:length] + mask[:length] for ids, mask in zip(self.ids, self.trained, strict=True)])
+        differs = (tokens != tokens[0]).any(0)
+        return max(int(differs.argmax() if differs.any() else length) - 1, 0)
+
+    @property
+    def size(self) -> int:
+        """Tokens in the packed forward."""
+        return sum(map(len, self.ids)) - self.shared * (len(self.ids) - 1)
+
+
+def row_numbers(sizes: Sequence[int]) -> list[list[int]]:
+    """The batch rows of each prompt, given how many replies each has."""
+    count = len(sizes)
+    others = iter(range(2 * count, sum(sizes)))
+    return [[i, count + i, *(next(others) for _ in range(size - 2))] for i, size in enumerate(sizes)]
+
+
+def slots_of(batch: Batch) -> Tensor:
+    """`[prompts, replies]`: the row of each reply, or -1 past the end of a list."""
+    if SLOTS in batch:
+        return batch[SLOTS]
+    ids = batch["input_ids"]
+    return torch.arange(len(ids), device=ids.device).view(2, -1).T
+
+
+def groups_of(batch: Batch) -> list[Group] | None:
+    """Take a batch apart. None if it holds more than right-padded text, which only TRL's own forward understands."""
+    if not set(TOKENS) <= set(batch) <= {*TOKENS, *REFERENCE, SLOTS, SCORES} or batch["attention_mask"].dim() != 2:
+        return None
+    ids, real, trained = (batch[key].cpu().numpy() for key in TOKENS)
+    lengths = real.sum(1).astype(int)
+    right_padded = np.arange(ids.shape[1]) < lengths[:, None]
+    if not lengths.all() or (real != right_padded).any() or (trained != (right_padded & (trained > 0))).any():
+        return None
+    scores = batch[SCORES].tolist() if SCORES in batch else None
+    groups = []
+    for slots in slots_of(batch).tolist():
+        rows = [row for row in slots if row >= 0]
+        groups.append(
+            Group(
+                [ids[row, : lengths[row]].astype(np.int64) for row in rows],
+                [trained[row, : lengths[row]] > 0 for row in rows],
+                scores and [scores[row] for row in rows],
+            )
+        )
+    return groups
+
+
+def batch_of(groups: Sequence[Group], pad_token_id: int, multiple: int = 1) -> dict[str, Tensor]:
+    """The inverse of `groups_of`, padded to a `multiple` of tokens."""
+    sizes = [len(group.ids) for group in groups]
+    width = -(-max(len(ids) for group in groups for ids in group.ids) // multiple) * multiple
+    ids, real, trained = np.zeros((3, sum(sizes), width), dtype=np.int64)
+    ids += pad_token_id
+    slots, scores = np.full((len(groups), max(sizes)), -1), np.zeros(sum(sizes), dtype=np.float32)
+    for i, (group, rows) in enumerate(zip(groups, row_numbers(sizes), strict=True)):
+        slots[i, : len(rows)], scores[rows] = rows, group.scores or 0
+        for row, tokens, mask in zip(rows, group.ids, group.trained, strict=True):
+            ids[row, : len(tokens)], real[row, : len(tokens)], trained[row, : len(tokens)] = tokens, 1, mask
+    arrays = zip((*TOKENS, SLOTS, SCORES), (ids, real, trained, slots, scores), strict=True)
+    return {key: torch.from_numpy(array) for key, array in arrays}
+
+
+def reply_log_probs(per_token: Tensor, batch: Batch, ld_alpha: float | None) -> Tensor:
+    """Sum per-token log-probabilities into `[prompts, replies]`, with 0 past the end of a list.
+
+    With `ld_alpha` (LD-DPO), tokens past the length of the prompt's shortest reply count that much.
+    """
+    trained, slots = batch["completion_mask"][:, 1:], slots_of(batch)
+    per_token = per_token[:, -trained.size(1) :]  # prompt tuning puts its virtual tokens first
+    if ld_alpha is None:
+        return torch.where(slots >= 0, per_token.sum(1)[slots], 0)
+    shortest = torch.where(slots >= 0, trained.sum(1)[slots], trained.size(1)).amin(1)
+    weights = torch.where(trained.cumsum(1)[slots] > shortest[:, None, None], ld_alpha, 1.0)
+    return torch.where(slots >= 0, (per_token[slots] * weights).sum(2), 0)

@@ -1,0 +1,42 @@
+"""Settings that TRL or transformers once had, which recipes in the wild still use, and what to write today."""
+
+_ONE_LENGTH = "Use `max_length`, which limits the prompt and the reply together"
+_ADAPTERS = "Delete it: the reference is the adapter as it is handed over"
+
+OLD_KEYS = {
+    "max_prompt_length": _ONE_LENGTH,
+    "max_completion_length": _ONE_LENGTH,
+    "max_target_length": _ONE_LENGTH,
+    "max_seq_length": "Use `max_length`",
+    "warmup_ratio": "Use `warmup_steps`, where a value below 1 is a ratio",
+    "rpo_alpha": "Use `loss_type: [sigmoid, sft]` with `loss_weights: [1.0, <rpo_alpha>]`",
+    "evaluation_strategy": "Use `eval_strategy`",
+    "torch_dtype": "Use `dtype`",
+    "use_flash_attention_2": "Use `attn_implementation: flash_attention_2`",
+    "use_liger_loss": "Delete it: the output layer is always fused",
+    "use_logits_to_keep": "Delete it: only the replies' logits are ever computed",
+    "use_num_logits_to_keep": "Delete it: only the replies' logits are ever computed",
+    "group_by_length": "Use `train_sampling_strategy: group_by_length`",
+    "no_cuda": "Use `use_cpu`",
+    "per_gpu_train_batch_size": "Use `per_device_train_batch_size`",
+    "per_gpu_eval_batch_size": "Use `per_device_eval_batch_size`",
+    "preprocessing_num_workers": "Use `dataset_num_proc`",
+    "dataset_mixer": "Use `dataset_name`, or `datasets` for a mixture",
+    "dataset_mixture": "Use `dataset_name`, or `datasets` for a mixture",
+    "dataset_splits": "Use `dataset_train_split` and `dataset_test_split`",
+    "overwrite_output_dir": "Delete it: an unfinished run resumes, and a finished one is never overwritten",
+    "save_safetensors": "Delete it: weights are always saved as safetensors",
+    "logging_dir": "Use `env: {TENSORBOARD_LOGGING_DIR: <folder>}`",
+    "include_tokens_per_second": "Use `include_num_input_tokens_seen`",
+    "push_to_hub_model_id": "Use `hub_model_id`",
+    "push_to_hub_token": "Use `hub_token`",
+    "generate_during_eval": "Use `eval_gold_reward_model` to sample at each evaluation",
+    "ref_model_init_kwargs": "Use `model_init_kwargs`, which loads the reference too",
+    "model_adapter_name": _ADAPTERS,
+    "ref_adapter_name": _ADAPTERS,
+    "force_use_ref_model": "Delete it: a `ref_model` that you pass is always used",
+    "reference_free": "Use TRL's CPO or ORPO trainer: DPO always has a reference now",
+    "label_pad_token_id": "Delete it: labels are masked without a pad id",
+    "padding_value": "Set `pad_token` on the tokenizer",
+    "tools": "Put the tools in a `tools` column of the data",
+}

@@ -1,0 +1,128 @@
+"""`C2DPOConfig`, and the checks that run before any model loads."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import torch
+from trl import DPOConfig
+
+from .constraints import CONSTRAINTS, NORMS
+from .errors import InputError, did_you_mean
+from .generation import check_generation_kwargs
+from .internals.trainer import TRL_LOSSES
+from .losses import LOSSES
+
+USE_SMOOTHING = frozenset({"cdpo", "robust", "exo_pair", "aot", "aot_unpaired", "udpo"})
+F_DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
+
+
+def option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class C2DPOConfig(DPOConfig):
+    """Every [`~trl.DPOConfig`] option, and those below.
+
+    `loss_type` also takes `"cdpo"`, `"rpo"`, `"distilled_dpo"`, `"dpop"`, `"cal_dpo"` and `"plackett_luce"`.
+    """
+
+    c2_lambda: float = option(2e-4, "Weight of the C2-DPO penalty. 0 is plain TRL.")
+    c2_constraint: str = option("log", "What the penalty holds still: `log` or `identity`.")
+    c2_norm: str = option("l2", "How a violation is penalised: `l2` or `l1`.")
+    # Spelt so that HfArgumentParser reads the flag as text.
+    pack_pairs: str | None | Literal[True, False] = option(
+        "auto", "The packed forward: `auto` uses it where it is exact, true insists, false is TRL's padded forward."
+    )
+    activation_memory_gb: float | None = option(
+        None,
+        "Memory per device for activations that are kept instead of recomputed. By default half the free memory on a "
+        "CPU, and none on a GPU or if you set `activation_checkpointing`.",
+    )
+    dpop_lambda: float = option(50.0, "Weight of the hinge in the `dpop` loss.")
+    dataset_columns: dict[str, str] | str | None = option(None, "Our column names mapped to yours: `prompt=question`.")
+    fdpo_reward_model: str | None = option(None, "Hub id or folder of a reward model. Turns on filtered DPO.")
+    fdpo_reward_label: str | None = option(None, "Which output is the reward, if that model has several.")
+    fdpo_margin: float = option(0.0, "A pair is dropped if a sample beats its chosen reply by more than this.")
+    fdpo_start_epoch: int = option(0, "The first epoch, counted from 0, that is filtered.")
+    fdpo_generation_kwargs: dict[str, Any] | str | None = option(None, "Sampling settings of the filter.")
+    eval_gold_reward_model: str | None = option(None, "Track this model's reward, and the KL, at each evaluation.")
+    eval_generation_kwargs: dict[str, Any] | str | None = option(None, "Sampling settings for that tracking.")
+    write_report: bool = option(True, "After training, measure the displacement and write `report.html`.")
+
+    def __post_init__(self) -> None:
+        self.checkpointing_chosen = (self.activation_checkpointing, self.gradient_checkpointing) != (None, None)
+        if self.bf16 is None and not self.use_cpu and not torch.accelerator.is_available():  # type: ignore[has-type]
+            self.bf16 = False  # TRL's default is an error on such a machine
+        super().__post_init__()
+        check(self)
+
+
+def adopt(args: DPOConfig) -> None:
+    """Give a plain `DPOConfig` our defaults, and check either kind as it now stands."""
+    for own in fields(C2DPOConfig):
+        if not hasattr(args, own.name):
+            setattr(args, own.name, own.default)
+    vars(args).setdefault("checkpointing_chosen", True)  # a DPOConfig does not tell its default from a choice
+    check(args)
+
+
+def check(args: C2DPOConfig) -> None:
+    """Read the options that may arrive as text, and reject what cannot work."""
+    if isinstance(args.loss_type, str):
+        args.loss_type = [args.loss_type]
+    packing = {"no": "false"}.get(text := str(args.pack_pairs).lower(), text)
+    one_of("pack_pairs", packing, ("auto", "true", "false"))
+    args.pack_pairs = "auto" if packing == "auto" else packing == "true"
+    for name in ("fdpo_generation_kwargs", "eval_generation_kwargs"):
+        if isinstance(text := getattr(args, name), str):
+            try:
+                setattr(args, name, json.loads(text))
+            except ValueError:
+                raise InputError(f'`{name}` is {text!r}. Write JSON, like {{"max_new_tokens": 64}}.') from None
+        check_generation_kwargs(getattr(args, name))
+
+    for name in ("c2_lambda", "dpop_lambda", "fdpo_start_epoch", "activation_memory_gb", "learning_rate"):
+        if getattr(args, name) is not None and not 0 <= getattr(args, name) < math.inf:
+            raise InputError(f"`{name}` is {getattr(args, name)}. Set it to 0 or a finite number above 0.")
+    if not 0 < args.beta < math.inf:
+        raise InputError(f"`beta` is {args.beta}. Set it above 0; TRL's default is 0.1.")
+    if math.isnan(args.fdpo_margin):
+        raise InputError("`fdpo_margin` is NaN. Set it to a number; the paper uses 0.")
+    one_of("c2_constraint", args.c2_constraint, CONSTRAINTS)
+    one_of("c2_norm", args.c2_norm, NORMS)
+    one_of("f_divergence_type", args.f_divergence_type, F_DIVERGENCES)
+    one_of("truncation_mode", args.truncation_mode, ("keep_start", "keep_end"))
+    check_losses(args)
+    if args.sync_ref_model and args.precompute_ref_log_probs:
+        raise InputError("`sync_ref_model=True` would outdate `precompute_ref_log_probs=True`. Turn one of them off.")
+    if args.eval_gold_reward_model and args.eval_strategy == "no":
+        raise InputError("`eval_gold_reward_model` is used at each evaluation. Set `eval_strategy` too.")
+
+
+def check_losses(args: C2DPOConfig) -> None:
+    if not args.loss_type:
+        raise InputError("`loss_type` is empty. Name at least one loss, such as `sigmoid`.")
+    for name in args.loss_type:
+        one_of("loss_type", name, sorted({*TRL_LOSSES, *LOSSES}))
+    names = {name for name, _ in loss_terms(args.loss_type, args.loss_weights, args.label_smoothing)}
+    if "cdpo" in names and not 0 <= args.label_smoothing < 0.5:
+        raise InputError(f"`label_smoothing` is {args.label_smoothing}. For cDPO, set it from 0 to below 0.5.")
+    if args.f_divergence_type != "reverse_kl" and (unfit := names & set(LOSSES) - {"cdpo"}):
+        raise InputError(f"The losses {sorted(unfit)} are only defined for `f_divergence_type='reverse_kl'`.")
+    if "plackett_luce" in names and args.use_weighting:
+        raise InputError("WPO weights are defined for pairs. Turn `use_weighting` off for `plackett_luce`.")
+
+
+def one_of(name: str, value: Any, known: Any) -> None:
+    if value not in known:
+        raise InputError(f"`{name}` is {value!r}. Use one of: {', '.join(known)}.{did_you_mean(str(value), known)}")
+
+
+def loss_terms(names: list[str], weights: list[float] | None, smoothing: float) -> list[tuple[str, float]]:
+    """The losses with their weights. `sigmoid` with label smoothing is cDPO, unless another loss uses the smoothing."""
+    if smoothing and not USE_SMOOTHING & set(names):
+        names = ["cdpo" if name == "sigmoid" else name for name in names]
+    return list(zip(names, weights or [1.0] * len(names), strict=True))

@@ -1,0 +1,104 @@
+"""One forward pass for per-token log-probabilities, packed where that is known to be exact and padded elsewhere."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from torch import nn
+
+from . import attention
+from .batches import REFERENCE, SCORES, SLOTS, Batch
+from .internals import overridden
+from .internals.forward import decoder_layers, fast_head, using_attention
+from .packing import IGNORED, Layout
+
+# Each is backed by a parity test. Others can be silently wrong: LFM2 mixes tokens outside attention, and PhiMoE
+# does not tell the attention function of its window.
+PACKED_MODEL_TYPES = frozenset(
+    "gemma gemma3_text gpt2 gpt_neox gptj llama mistral mixtral olmo2 phi3 qwen2 qwen3 qwen3_moe smollm3".split()  # noqa: SIM905
+)
+NOT_FOR_THE_MODEL = ("completion_mask", SLOTS, SCORES, *REFERENCE)
+
+
+class Forward:
+    """Calls a model that has TRL's fused head, through whatever DDP or DeepSpeed has wrapped round it."""
+
+    def __init__(self, model: Any) -> None:
+        self.config, self.layers = model.config, decoder_layers(model)
+
+    def __call__(self, wrapped: Any, batch: Batch, layout: Layout | None, **options: Any) -> Any:
+        """Per-token outputs, `[rows, width - 1]` whichever way they were computed."""
+        options.update(use_cache=False, fused_lm_head=True)
+        with fast_head(batch["input_ids"].device):
+            if layout is None:
+                labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORED)
+                inputs = {key: value for key, value in batch.items() if key not in NOT_FOR_THE_MODEL}
+                return wrapped(**{**inputs, **options}, labels=labels)
+            with using_attention(attention.NAME, self.config, self.layers):
+                outputs = wrapped(
+                    input_ids=layout.input_ids,
+                    position_ids=layout.position_ids,
+                    shift_labels=layout.labels,
+                    attention_mask=layout.uses,  # only weighs the tokens in a mixture of experts' balance loss
+                    layout=layout,
+                    **options,
+                )
+        return per_token(outputs, lambda x: x[0][layout.unpack.to(x.device)])
+
+
+def per_token(outputs: Any, change: Any) -> Any:
+    """`outputs` with `change` applied to each per-token field."""
+    return type(outputs)(**{name: change(x) if x.dim() == 2 else x for name, x in outputs.items()})
+
+
+def why_not_packed(model: Any, training: bool) -> str | None:
+    """What keeps `model` from the packed forward, if anything. Noise matters only to a model in `training`."""
+    config, base = model.config, model.get_base_model() if is_peft_model(model) else model
+    if config.model_type not in PACKED_MODEL_TYPES or not type(base).__module__.startswith("transformers."):
+        return f"it has not been shown to be exact for {type(base).__name__}"
+    if is_peft_model(model) and any(
+        adapter.peft_type != "LORA" or adapter.alora_invocation_tokens for adapter in model.peft_config.values()
+    ):
+        return "it has been shown to be exact for plain LoRA adapters only"
+    unusual = ("use_bidirectional_attention", "attn_logit_softcapping", "reorder_and_upcast_attn")
+    if any(getattr(config, name, None) for name in unusual) or not getattr(config, "is_causal", True):
+        return "the model's attention is not the ordinary causal kind"
+    if depends_on_batch(model):
+        return "the model's rotary embedding changes with the length of the batch"
+    if training and (any(dropout_rates(model).values()) or getattr(config, "router_jitter_noise", 0)):
+        return "a shared prompt would share its dropout or router noise"
+    return None
+
+
+def depends_on_batch(model: Any) -> bool:
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+    return "dynamic" in rope or "longrope" in rope
+
+
+def is_dropout(name: str, value: Any) -> bool:
+    return isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "layerdrop")))
+
+
+def dropout_rates(model: nn.Module) -> dict[tuple[nn.Module, str], float]:
+    """Also the plain attributes, such as `attention_dropout`, that TRL's `disable_dropout` misses."""
+    return {
+        (module, name): value
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if is_dropout(name, value) or (name == "p" and isinstance(module, torch.nn.Dropout))
+    }
+
+
+def disable_dropout(model: nn.Module) -> None:
+    for module, name in dropout_rates(model):
+        setattr(module, name, 0.0)
+
+
+@contextlib.contextmanager
+def configured_dropout_off(model: Any) -> Iterator[None]:
+    """Some models read their rates from the config at each call. It is saved with them, so it is put back."""
+    config = model.config.get_text_config()
+    with overridden(config, **{name: 0.0 for name, value in vars(config).items() if is_dropout(name, value)}):
+        yield

@@ -1,0 +1,79 @@
+"""Reading, writing and copying weights that DeepSpeed ZeRO-3 may have sharded, and generating with them."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from trl.models.utils import add_hooks, remove_hooks
+from trl.trainer.utils import use_adapter
+
+__all__ = ["duplicate", "ignore_boolean_buffers", "is_sharded", "local_part", "use_adapter", "whole", "whole_model"]
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "ds_id")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """What this rank holds of a parameter."""
+    if is_sharded(tensor):
+        return tensor.ds_tensor
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor.data
+
+
+def whole(tensors: list[Tensor], write: bool = False) -> contextlib.AbstractContextManager:
+    """Make `tensors` whole on every rank for the block. With `write`, rank 0's values go back to the shards."""
+    sharded = [tensor for tensor in tensors if is_sharded(tensor)]
+    if not sharded:
+        return contextlib.nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if write else None)
+
+
+def duplicate(model: Any) -> nn.Module:
+    """A copy of `model` as it is in memory, without what an earlier trainer has wrapped round its forward."""
+    if not any(map(is_sharded, model.parameters())):
+        twin = copy.deepcopy(model)
+        if not hasattr(twin, "_hf_hook"):
+            for name in ("forward", "_original_forward"):
+                vars(twin).pop(name, None)
+        return twin
+    with torch.random.fork_rng():
+        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    for ours, theirs in zip(
+        [*twin.parameters(), *twin.buffers()], [*model.parameters(), *model.buffers()], strict=True
+    ):
+        with whole([theirs]), whole([ours], write=True):
+            ours.data.copy_(theirs.data)
+    return twin
+
+
+@contextlib.contextmanager
+def whole_model(wrapped: Any, model: nn.Module) -> Iterator[nn.Module]:
+    """Yield `model` such that each rank may call it as often as it likes. Every rank must enter."""
+    parameters: list[Tensor] = list(model.parameters())
+    if not any(map(is_sharded, parameters)):
+        yield model
+        return
+    # TRL's own context for this does not restore the hooks after an error, and misses the one on the root module.
+    with whole(parameters):
+        remove_hooks(wrapped)
+        try:
+            training = model.training
+            with torch.no_grad():  # that hook communicates during the first two calls
+                model.eval()
+                for _ in range(2):
+                    model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=parameters[0].device))
+                model.train(training)
+            yield model
+        finally:
+            add_hooks(wrapped)
+
+
+def ignore_boolean_buffers(model: Any) -> None:
+    """Keep DDP from broadcasting buffers such as causal masks, which not every backend can."""
+    model._ddp_params_and_buffers_to_ignore = [name for name, x in model.named_buffers() if x.dtype == torch.bool]
