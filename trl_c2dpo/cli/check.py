@@ -70,7 +70,7 @@ def main(argv: list[str]) -> None:
     if args.eval_data and held_out is None:
         held_out = load(args.eval_data, args.dataset_test_split, **where)
     tokenizer = _load_tokenizer(args.model) if args.model else None
-    tokenizing = {"processing_class": tokenizer, "truncation": truncation} if args.model else {}
+    tokenizing: dict[str, Any] = {"processing_class": tokenizer, "truncation": truncation} if args.model else {}
 
     def read(dataset: Any, name: str) -> Any:
         pairs, tally = convert(dataset, "pairs", columns, name, add_length=False, **tokenizing)
@@ -78,7 +78,9 @@ def main(argv: list[str]) -> None:
         return pairs
 
     pairs = read(raw, "train")
-    overlap = [] if held_out is None else audit.overlap(pairs, read(held_out, "eval"))
+    overlap = [f"Train/eval overlap: not checked, as there is no `{args.dataset_test_split}` split or --eval_data"]
+    if held_out is not None:
+        overlap = audit.overlap(pairs, read(held_out, "eval"))
     sections = [audit.first_row(pairs), audit.duplicates(pairs) + overlap + audit.length_bias(pairs)]
     if args.model:
         sections += [audit.token_lengths(pairs, truncation), audit.trained_tokens(pairs, tokenizer, truncation)]

@@ -31,15 +31,15 @@ def _digest(paths: Iterable[Path]) -> str:
     whole = xxhash.xxh3_128()
     for path in paths:
         with path.open("rb") as file:
-            whole.update(format_of(path).encode() + hashlib.file_digest(file, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
+            whole.update(format_of(path).encode() + hashlib.file_digest(file, xxhash.xxh3_128).digest())
     return whole.hexdigest()
 
 
 def read_files(paths: Sequence[Path]) -> Dataset:
-    """The rows of `paths`, which are all Parquet or all text, in order."""
+    """The rows of `paths`, which are all Parquet, all Arrow or all text, in order."""
     cached = Path(datasets.config.HF_DATASETS_CACHE) / "trl_c2dpo" / code_version()[:8] / _digest(paths) / "rows.arrow"
     if not cached.exists():
-        tables = _parquet_tables(paths) if format_of(paths[0]) == ".parquet" else _text_tables(paths)
+        tables = {".parquet": _parquet_tables, ".arrow": _arrow_tables}.get(format_of(paths[0]), _text_tables)(paths)
         first = next(tables, None)
         if first is None:
             raise InputError(f"{', '.join(map(str, paths))} has no rows.")
@@ -57,6 +57,12 @@ def _text_tables(paths: Sequence[Path]) -> Iterator[pa.Table]:
     rows = all_rows()
     while features and (batch := list(itertools.islice(rows, _BATCH))):
         yield to_table(batch, features)
+
+
+def _arrow_tables(paths: Sequence[Path]) -> Iterator[pa.Table]:
+    for path in paths:
+        with pa.ipc.open_stream(pa.memory_map(str(path))) as reader:
+            yield from (pa.Table.from_batches([batch]) for batch in reader)
 
 
 def _parquet_tables(paths: Sequence[Path]) -> Iterator[pa.Table]:

@@ -175,8 +175,8 @@ def _require_scores(row: Row) -> None:
         if not isinstance(row.get(name), int | float) or not math.isfinite(row[name]):
             raise InputError(
                 f"The loss needs scores, but `{name}` is missing or not a finite number in row {row['source_row']} "
-                "(counting from 0). If the scores have other names, map them with `--dataset_columns "
-                "score_chosen=YOURS,score_rejected=YOURS`."
+                "(counting from 0). Write numbers like 1234.5. If the scores have other names, map them with "
+                "`--dataset_columns score_chosen=YOURS,score_rejected=YOURS`."
             )
 
 

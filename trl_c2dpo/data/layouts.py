@@ -50,7 +50,7 @@ class Layout:
 
     @property
     def text_columns(self) -> list[str]:
-        return [place[0] for field, place in self.places.items() if field in _TEXT_FIELDS]
+        return [place[0] for field, place in self.places.items() if field in (*_TEXT_FIELDS, "system", "history")]
 
     @property
     def used_up(self) -> set[str]:

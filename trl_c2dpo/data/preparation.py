@@ -114,7 +114,7 @@ def convert(
     add_length: bool = True,
     **settings: Any,
 ) -> tuple[Data, Tally]:
-    """Run a `Conversion` with `settings` over `dataset`, reporting nothing. A stream's tally is of its first rows."""
+    """Run a `Conversion` with `settings` over `dataset`, in silence. A stream's tally is of its first rows."""
     if kind not in SHAPES:
         raise InputError(f"kind must be one of {listed(list(SHAPES))}, not {kind!r}.")
     dataset = _unformatted(dataset, name)
@@ -153,9 +153,9 @@ def _announced(dataset: Data, tally: Tally, output_dir: str | Path | None) -> Da
 
 def _unformatted(dataset: Data, name: str) -> Data:
     if not isinstance(dataset, Data):
-        advice = f"Pick one of its splits, {listed(list(dataset))}." if isinstance(dataset, dict) else ""
+        advice = f" Pick one of its splits, {listed(list(dataset))}." if isinstance(dataset, dict) else ""
         raise InputError(
-            f"The {name} data must be a `datasets` Dataset or IterableDataset, not a {type(dataset).__name__}. {advice}"
+            f"The {name} data must be a `datasets` Dataset or IterableDataset, not a {type(dataset).__name__}.{advice}"
         )
     if isinstance(dataset, Dataset) and dataset.format["type"] == "custom":
         # The rows are what `with_transform` makes of them.

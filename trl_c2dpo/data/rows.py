@@ -4,6 +4,7 @@ import math
 import random
 import re
 import statistics
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -150,13 +151,11 @@ def _read_list(fields: Row, scored: bool) -> tuple[list[Text], list[float]]:
         read_text(_first(item, _ITEM_TEXTS) if isinstance(item, dict) and not is_message(item) else item, "a reply")
         for item in items
     ]
-    merged = [
-        (statistics.fmean(score for other, score in zip(texts, scores, strict=True) if other == text), text)
-        for i, text in enumerate(texts)
-        if texts.index(text) == i
-    ]
-    merged.sort(key=lambda entry: -entry[0])
-    return [text for _, text in merged], [score for score, _ in merged]
+    distinct: dict[str, tuple[Text, list[float]]] = {}
+    for text, score in zip(texts, scores, strict=True):
+        distinct.setdefault(repr(text), (text, []))[1].append(score)
+    merged = sorted(((text, statistics.mean(given)) for text, given in distinct.values()), key=lambda one: -one[1])
+    return [text for text, _ in merged], [score for _, score in merged]
 
 
 def _list_scores(fields: Row, items: list[Any], scored: bool) -> list[float]:
@@ -180,7 +179,7 @@ def _first(item: Any, keys: Sequence[str]) -> Any:
 def _number(value: Any) -> float:
     """NaN for what is not a number."""
     if isinstance(value, str):
-        value = value.strip().replace("\u2212", "-")
+        value = unicodedata.normalize("NFKC", value).strip().replace("\u2212", "-")
         if _DECIMAL_COMMA.fullmatch(value):
             value = value.replace(",", ".")
     try:

@@ -1,9 +1,12 @@
 """Loading one split from a file, a folder or the Hub."""
 
 import functools
+import itertools
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import datasets
 from datasets import Dataset, IterableDataset
@@ -13,7 +16,7 @@ from .caching import read_files
 from .columns import listed
 from .text_files import READERS, format_of
 
-Data = Dataset | IterableDataset
+Data: TypeAlias = Dataset | IterableDataset
 Splits = dict[str, Callable[[], Data]]
 
 FORMATS = (*READERS, ".parquet")
@@ -46,7 +49,7 @@ def load(
             return None
         splits = {name: functools.partial(_lone, path)}
     elif _was_saved(path):
-        splits = _ready(datasets.load_from_disk(str(path)))
+        splits = {name: functools.partial(_lone, path / name) for name in datasets.load_from_disk(str(path))}
     elif path.is_dir():
         splits = _folder(path, config, data_dir)
     else:
@@ -69,13 +72,11 @@ def _was_saved(path: Path) -> bool:
     return (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
 
 
-def _ready(loaded: dict[str, Data]) -> Splits:
-    return {str(name): functools.partial(loaded.__getitem__, name) for name in loaded}
-
-
 def _lone(path: Path) -> Dataset:
     if path.is_dir():
-        return datasets.load_from_disk(str(path))
+        # Left where it is, the data set would collect the cache files of every step in the user's folder.
+        saved = datasets.load_from_disk(str(path), keep_in_memory=False)
+        return read_files([Path(file["filename"]) for file in saved.cache_files]) if len(saved) else saved
     if format_of(path) not in FORMATS:
         raise InputError(f"{path} is not in a format that can be read. Save it as one of {', '.join(FORMATS)}.")
     return read_files([path])
@@ -88,31 +89,50 @@ def _folder(path: Path, config: str | None, data_dir: str | None) -> Splits:
     except (ValueError, FileNotFoundError) as error:
         raise InputError(f"No data could be read from the folder {path}: {error}") from None
 
+    files = {str(name): list(map(Path, found)) for name, found in builder.config.data_files.items()}
+    readme = path / "README.md"
+    declared = readme.is_file() and b"data_files:" in readme.read_bytes()
+    if not declared:
+        files = {**_finer_splits(files), **files}
+
     def read(name: str) -> Dataset:
-        files = [Path(file) for file in builder.config.data_files[name]]
-        if name.startswith("train"):
-            for file in files:
-                if _HELD_OUT_NAME.search(str(file.relative_to(path.resolve())).lower()) and "train" not in file.name:
-                    raise InputError(
-                        f"{file} looks held out, but would be trained on. Name the files `train` and `test`, or give "
-                        "the training file itself."
-                    )
-        if all(format_of(file) in FORMATS for file in files):
-            return read_files(files)
+        if name.startswith("train") and not declared:
+            _refuse_held_out(files[name], (path / (data_dir or "")).resolve())
+        if all(format_of(file) in FORMATS for file in files[name]):
+            return read_files(files[name])
         builder.download_and_prepare()
         return builder.as_dataset(name)
 
-    return {str(name): functools.partial(read, str(name)) for name in builder.config.data_files}
+    return {name: functools.partial(read, name) for name in files}
+
+
+def _finer_splits(files: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    """`train_prefs.jsonl` and `train_sft.jsonl` as splits of their own, where `datasets` sees only `train`."""
+    finer: dict[str, list[Path]] = {}
+    for file in itertools.chain(*files.values()):
+        if format_of(file) in FORMATS and (found := re.match(r"(train|test)_[a-z]+", file.name)):
+            finer.setdefault(found[0], []).append(file)
+    return finer
+
+
+def _refuse_held_out(files: list[Path], folder: Path) -> None:
+    for file in files:
+        if _HELD_OUT_NAME.search(os.path.relpath(file, folder).lower()):
+            raise InputError(
+                f"{file} looks held out, but would be trained on. Name the files `train` and `test`, or give the "
+                "training file itself."
+            )
 
 
 def _hub(source: str, config: str | None, data_dir: str | None, streaming: bool) -> Splits:
     if not _HUB_ID.fullmatch(source) or format_of(Path(source)) in FORMATS:
         raise InputError(f"There is no file or folder {source}.")
     try:
-        return _ready(datasets.load_dataset(source, config, data_dir=data_dir, streaming=streaming))
+        loaded = datasets.load_dataset(source, config, data_dir=data_dir, streaming=streaming)
     except Exception as error:  # The Hub's client, `datasets` and Arrow share no narrower class.
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
         raise InputError(f"{source} is not a file or folder here, and did not load from the Hub: {cause}") from error
+    return {str(name): functools.partial(loaded.get, name) for name in loaded}
 
 
 def _slice(dataset: Data, split: str, bounds: str) -> Data:

@@ -138,7 +138,9 @@ def _table(path: Path) -> Iterator[Row]:
         return
     start, separator = _find_header(top)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(itertools.chain(top[start:], lines), delimiter=separator, strict=True)
+    # A reply's leading space matters, unless the header shows that the author types one after every separator.
+    spaced = separator in top[start] and not re.search(f" [{separator}]|[{separator}][^ ]", top[start])
+    reader = csv.reader(itertools.chain(top[start:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     while True:
         where = f"{path}, line {start + reader.line_num + 1}"

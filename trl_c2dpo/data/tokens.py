@@ -65,10 +65,10 @@ class Encoder:
     """Tokenizes in two steps: `start` renders one text and may refuse it, and `finish` tokenizes many at once."""
 
     def __init__(self, processing_class: Any) -> None:
+        self.tokenizer = processing_class if hasattr(processing_class, "encode") else processing_class.tokenizer
+        if self.tokenizer.chat_template and not processing_class.chat_template:
+            processing_class = self.tokenizer
         self.processing_class = processing_class
-        self.tokenizer = getattr(processing_class, "tokenizer", processing_class)
-        if not hasattr(self.tokenizer, "eos_token"):
-            self.tokenizer = processing_class
         self.is_processor = self.tokenizer is not processing_class
         self.bos: str = self.tokenizer.bos_token or ""
         self.eos: str = self.tokenizer.eos_token or ""
@@ -77,7 +77,7 @@ class Encoder:
         self.has_template = bool(processing_class.chat_template) or "MistralCommon" in type(self.tokenizer).__name__
 
     def render(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> str:
-        if self._is_chat(prompt, reply):
+        if self._is_chat(prompt, reply, options):
             return str(self._apply_template(prompt, reply, {**options, "tokenize": False}))
         if reply is None:
             return plain_prompt(prompt)
@@ -86,7 +86,7 @@ class Encoder:
         return plain_prompt(prompt) + ending + ("" if ended else self.eos)
 
     def start(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> Started:
-        if not self._is_chat(prompt, reply):
+        if not self._is_chat(prompt, reply, options):
             text = self.render(prompt, reply, options)
             return _Pending(text, not (self.bos and text.startswith(self.bos)))
         # Sanitizing tells the template's control tokens from a message's, which the rendered text no longer can.
@@ -144,8 +144,10 @@ class Encoder:
         ids = self.processing_class(text=text, add_special_tokens=special, return_tensors=None)["input_ids"]
         return list(ids[0] if ids and isinstance(ids[0], list) else ids)
 
-    def _is_chat(self, prompt: Text, reply: Text | None) -> bool:
-        return self.has_template and (isinstance(prompt, list) or isinstance(reply, list))
+    def _is_chat(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> bool:
+        return (self.has_template or bool(options.get("chat_template"))) and (
+            isinstance(prompt, list) or isinstance(reply, list)
+        )
 
     def _apply_template(self, prompt: Text, reply: Text | None, options: dict[str, Any]) -> Any:
         messages = as_messages(prompt, "user") + ([] if reply is None else as_messages(reply, "assistant"))
