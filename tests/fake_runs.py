@@ -19,7 +19,7 @@ def history(steps, chosen, rejected, base=0.3, penalty=0.01):
             "displacement/chosen_fell": float(chosen < 0),
             "c2/base_loss": 0.693 + (base - 0.693) * step / steps,
             "c2/penalty": penalty * step / steps,
-            "rewards/accuracies": 0.5 + 0.4 * step / steps,
+            "rewards/accuracies": 0.5 + (0.693 - base) * step / steps,
         }
         for step in range(1, steps + 1)
     ]

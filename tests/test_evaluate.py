@@ -13,8 +13,9 @@ import tiny
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
+from trl_c2dpo import C2DPOConfig, C2DPOTrainer
 from trl_c2dpo.cli import main
 from trl_c2dpo.evaluation import mt_bench, policy
 from trl_c2dpo.evaluation.tracking import Tracker
@@ -346,3 +347,20 @@ def test_tracking_measures_the_reward_and_the_true_kl(home, sampling):
     assert metrics["sample_length"] + metrics["sample_ended"] == 1
     assert measure() == metrics
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_tracked_metrics_reach_the_loggers_and_the_report(home, tmp_path):
+    class Logger(TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logged.extend([logs] if "eval_kl" in logs else [])
+
+    logged, pairs = [], Dataset.from_list(tiny.pairs(32))
+    tracking = {"eval_gold_reward_model": str(home / "gold"), "eval_generation_kwargs": {"max_new_tokens": 8}}
+    schedule = {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 4, "eval_on_start": True}
+    args = C2DPOConfig(str(tmp_path), learning_rate=1e-2, use_cpu=True, bf16=False, **tracking, **schedule)
+    C2DPOTrainer(str(home / "model"), args=args, train_dataset=pairs, eval_dataset=pairs, callbacks=[Logger()]).train()
+    before, after = logged
+    assert before["eval_kl"] == pytest.approx(0, abs=1e-4)
+    assert after["eval_kl"] > 0.1
+    assert after["eval_gold_reward"] != before["eval_gold_reward"]
+    assert "Reward against KL during training" in (tmp_path / "report.html").read_text()

@@ -48,6 +48,7 @@ def ask(endpoint, *texts):
         ("Preferred: (B)", "B"),
         ("Comparison: both work. Preferred: B (it is shorter)", "B"),
         ('One reply says "Preferred: A", which I ignore.\nPreferred: B\nI hope this helps.', "B"),
+        ('Preferred: A\n\nThe answer is "Preferred: A" because it names a city.', "A"),
         ("", None),
         ("A", None),
         ("Preferred: Both", None),

@@ -130,7 +130,7 @@ def test_the_filters_counts_and_clearest_drops(tmp_path, page):
     run = write_run(tmp_path / "run")
     passes = write_decisions(run, pairs=5000)
     html = page(run)
-    for epoch, rows in enumerate(passes, 1):
+    for epoch, rows in enumerate(passes):
         kept = sum(row["kept"] for row in rows)
         assert f"<td>{epoch}</td><td>{len(rows):,}</td><td>{len(rows) - kept:,}</td><td>{kept:,}</td>" in html
     for rows in (passes[0], passes[-1]):

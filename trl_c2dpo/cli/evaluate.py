@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import json
 import os
 import typing
 from collections.abc import Iterator
@@ -38,20 +37,13 @@ def _parser() -> argparse.ArgumentParser:
         else:
             parser.add_argument(
                 f"--{field.name}",
-                type=mapping if kind is dict else kind,
+                type=kind,
                 required=required,
                 default=field.default,
                 metavar=field.name.rpartition("_")[2].upper(),
                 help=text if required or field.default is None else f"{text} (default: {field.default})",
             )
     return parser
-
-
-def mapping(text: str) -> dict[str, str]:
-    value = json.loads(text)
-    if not isinstance(value, dict):
-        raise ValueError(text)
-    return value
 
 
 @contextlib.contextmanager

@@ -95,7 +95,11 @@ class Job:
             data_dir=settings.dataset_data_dir,
         )
         rows = data.standardize(
-            raw, "prompts", columns=settings.dataset_columns, name="eval", output_dir=settings.output_dir
+            raw,
+            "prompts",
+            columns=data.parse_columns(settings.dataset_columns),
+            name="eval",
+            output_dir=settings.output_dir,
         )
         prompts = choose_prompts(rows, settings.max_prompts, settings.seed)
         if not prompts:

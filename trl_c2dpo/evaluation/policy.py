@@ -5,12 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import torch
-import xxhash
-
 from .. import ranks
 from ..generation import Sample, log_probs, sample
 from ..models import load_policy
+from ..reference_weights import digest
 from .cache import Cache
 
 logger = logging.getLogger(__name__)
@@ -53,7 +51,5 @@ class Policy:
         config = {key: value for key, value in self.model.config.to_dict().items() if not key.startswith("_")}
         scales = [module.scaling for module in self.model.modules() if hasattr(module, "scaling")]
         stops = self.tokenizer.eos_token_id, self.model.generation_config.eos_token_id
-        digest = xxhash.xxh3_128(repr([sorted(config.items()), scales, stops]).encode())
-        for tensor in self.model.state_dict().values():
-            digest.update(tensor.detach().reshape(-1).view(torch.uint8).cpu().numpy())
-        return digest.hexdigest()
+        weights = [digest(tensor) for tensor in self.model.state_dict().values()]
+        return repr([sorted(config.items()), scales, stops, weights])

@@ -24,7 +24,7 @@ class Settings:
     dataset_config: str | None = _flag(None, "the data set's configuration")
     dataset_data_dir: str | None = _flag(None, "a subfolder of the data set")
     dataset_split: str = _flag("test", "the split; a lone file is used whole")
-    dataset_columns: dict | None = _flag(None, 'our column names mapped to yours, as in {"prompt": "q"}')
+    dataset_columns: str | None = _flag(None, "our column names mapped to yours, as JSON or as prompt=q")
     max_prompts: int = _flag(200, "a seeded choice of this many distinct prompts; 0 takes all")
 
     num_samples: int = _flag(1, "replies per prompt and model")

@@ -9,6 +9,10 @@ from .templates import fill
 
 Verdict = dict[str, Any]  # Its "score" is 1 for a win, 0.5 for a tie, 0 for a loss, and None if it was unparsed.
 
+LETTER_AND_REMARK = re.compile(
+    r"(?:(?:reply|response|summary|answer|assistant) ?)?\(?([AB])\s*((?:[.,;:!()–—-]|because\b|since\b).*)?", re.I
+)
+
 
 def read_preference(answer: str) -> str | None:
     """The letter after the last `Preferred:`, seen through quotes and Markdown, or None unless it is plain."""
@@ -17,7 +21,7 @@ def read_preference(answer: str) -> str | None:
     if not before or (len(before) > 1 and re.fullmatch(r"\s*[AB][ \t]*(or|and|[/,|])?[ \t]*", before[-1])):
         return None  # The second is the instruction repeated: "Preferred: A or Preferred: B".
     line = after.strip().split("\n")[0]
-    match = re.fullmatch(r"(?i)(?:(?:reply|response|summary|answer|assistant) ?)?\(?([AB])\s*([.,;:!()–—-].*)?", line)
+    match = LETTER_AND_REMARK.fullmatch(line)
     if not match or re.search(r"\b[AB]\b", (match[2] or "").replace(match[1].upper(), "")):
         return None
     return match[1].upper()

@@ -79,7 +79,8 @@ def lambda_advice(run: Run) -> str:
     if chosen is None or not math.isfinite(loss + cost):
         return "The losses are not finite, so they say nothing about lambda."
     facts = f"At the end the base loss was {loss:.3g} and the penalty {cost:.3g}."
-    stalled = loss >= 0.9 * base[0][1]
+    # With sparse logs the first loss may already be low, so the accuracy has a say too.
+    stalled = loss >= 0.9 * base[0][1] and _lately(run.series("rewards/accuracies") or [(0, 0.5)]) < 0.7
     if cost > loss and stalled:
         return f"{facts} The penalty dominates and the base loss has hardly fallen, so lambda may be too strong."
     if cost > loss and chosen < DISPLACED:

@@ -11,7 +11,7 @@ from .runs import Run
 
 Runs = list[tuple[Run, str]]  # Each with its colour.
 
-DASHED: dict[str, Any] = {"linestyle": (0, (3, 1.6))}
+DASHED: dict[str, Any] = {"linestyle": (0, (3, 1.6)), "markerfacecolor": "white"}
 HELD_OUT: dict[str, Any] = {"linestyle": "", "marker": "D"}
 
 
@@ -43,7 +43,7 @@ def _log_ratios(runs: Runs) -> Chart:
     caption = "Below zero, a reply is less likely than under the reference."
     if any(run.log_ratios("chosen", "eval_") for run, _ in runs):
         key(axes, "held out", **HELD_OUT)
-        caption += " Hollow marks are held-out rejected replies."
+        caption += " Hollow marks are rejected replies."
     return finish(axes, "Log-ratios over training", caption)
 
 
@@ -91,13 +91,13 @@ def loss_charts(runs: Runs) -> Iterator[Chart]:
 
 
 def filter_charts(passes: list[Pass], colour: str) -> Iterator[Chart]:
-    epochs = np.array([one.epoch + 1 for one in passes])
+    epochs = np.array([one.epoch for one in passes])
     kept = [one.kept.sum() for one in passes]
     axes = new_axes("epoch", "pairs")
     axes.bar(epochs, kept, 0.7, color=colour, label="kept")
     axes.bar(epochs, [(~one.kept).sum() for one in passes], 0.7, bottom=kept, color="#c9ced5", label="dropped")
     axes.set_xlim(epochs[0] - 0.8, epochs[-1] + 0.8)
-    yield finish(axes, "The funnel", "The pass before each epoch drops pairs for good.")
+    yield finish(axes, "The funnel", "The pass before each epoch, counted from 0, drops pairs for good.")
 
     axes = new_axes("epoch", "reward")
     for name, shift, shade in (("chosen", -0.15, colour), ("sample", 0.15, GREY)):
