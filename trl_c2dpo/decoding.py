@@ -62,14 +62,20 @@ class Forward:
 class Batch:
     """Rows being decoded with the model's own cache, whatever it holds. `logits` are for each row's next token."""
 
+    mask_grows = True
+
     def __init__(self, forward: Forward, prompts: Sequence[Sequence[int]]) -> None:
         self.forward = forward
         ids, self.mask = pad_left(prompts, forward.model.device)
         logits, self.cache = forward(ids, self.mask, use_cache=True)
         self.logits = logits[:, 0]
+        if not _attention_layers(self.cache):
+            # A purely recurrent model takes a mask of the new tokens alone.
+            self.mask, self.mask_grows = self.mask[:, -1:], False
 
     def advance(self, tokens: list[int]) -> None:
-        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        if self.mask_grows:
+            self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         ids = torch.tensor(tokens, device=self.mask.device)[:, None]
         logits, self.cache = self.forward(ids, self.mask, cache=self.cache, use_cache=True)
         self.logits = logits[:, 0]
@@ -168,8 +174,7 @@ class Decoder:
             type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.is_initialized
             for layer in trial.cache.layers
         )
-        attention = [layer for layer in trial.cache.layers if getattr(layer, "keys", None) is not None]
-        self.token_bytes = sum(_bytes([layer.keys, layer.values]) for layer in attention)
+        self.token_bytes = sum(_bytes([layer.keys, layer.values]) for layer in _attention_layers(trial.cache))
         # Recurrent states, and the logits with their working copies.
         self.row_bytes = _bytes([vars(layer) for layer in trial.cache.layers]) + 16 * trial.logits.numel()
         if not self.attention_only:
@@ -196,6 +201,10 @@ class Decoder:
         return (
             AttentionBatch(self.forward, prompts, new_tokens) if self.attention_only else Batch(self.forward, prompts)
         )
+
+
+def _attention_layers(cache: Cache | None) -> list[DynamicLayer]:
+    return [layer for layer in getattr(cache, "layers", []) if getattr(layer, "keys", None) is not None]
 
 
 def _bytes(value: Any) -> int:

@@ -68,7 +68,7 @@ def sample(
     """
     settings = Settings.of(generation_kwargs)
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-    limit, stops = position_limit(model), _stop_tokens(model, tokenizer)
+    limit, stops = position_limit(model.config), _stop_tokens(model, tokenizer)
     if overlong := sum(len(prompt) >= limit for prompt in prompts):
         logger.warning(
             f"{overlong} prompts fill the model's {limit} positions. It reads their last {limit // 2} tokens."
@@ -106,7 +106,7 @@ def log_probs(
     model: PreTrainedModel, prompts_ids: Sequence[list[int]], replies_ids: Sequence[list[int]]
 ) -> list[float]:
     """The summed log-probability of each reply, after its prompt as `sample` reads it."""
-    limit, forward = position_limit(model), Forward(model)
+    limit, forward = position_limit(model.config), Forward(model)
     if any(len(reply) >= limit for reply in replies_ids):
         raise InputError(f"A reply is longer than the model's {limit} positions.")
     rows = [(_fit(prompt, limit) + reply)[-limit:] for prompt, reply in zip(prompts_ids, replies_ids, strict=True)]

@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -46,21 +47,22 @@ def load_classifier(source: str | os.PathLike[str]) -> tuple[PreTrainedModel, Pr
     return _load(source, AutoModelForSequenceClassification, "a reward model")
 
 
-def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: str, revision: str | None = None, **options: Any) -> PreTrainedTokenizerBase:
     """The tokenizer saved with a model. An adapter that was saved without one uses its base model's."""
     if not any(
-        _has_file(source, name) for name in ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+        _has_file(source, name, revision)
+        for name in ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
     ):
         if find_adapter_config_file(source):
-            return load_tokenizer(PeftConfig.from_pretrained(source).base_model_name_or_path)
+            return load_tokenizer(PeftConfig.from_pretrained(source).base_model_name_or_path, **options)
         # `AutoTokenizer` would build an empty one from the model's type.
         raise InputError(f"{source} has no tokenizer. Save one there with `tokenizer.save_pretrained`.")
-    return AutoTokenizer.from_pretrained(source)
+    return AutoTokenizer.from_pretrained(source, revision=revision, **options)
 
 
-def _has_file(source: str, name: str) -> bool:
+def _has_file(source: str, name: str, revision: str | None) -> bool:
     try:
-        return cached_file(source, name) is not None
+        return cached_file(source, name, revision=revision) is not None
     except OSError:
         return False
 
@@ -94,6 +96,9 @@ def _read(name: str, auto: Any) -> tuple[PreTrainedModel, PreTrainedTokenizerBas
     tokenizer = load_tokenizer(name)
     if len(tokenizer) > base.get_input_embeddings().num_embeddings:
         base.resize_token_embeddings(len(tokenizer))
+    if tokenizer.pad_token_id is not None:
+        # As in training. An adapter saves no config, and the pad id decides which token a classifier's head reads.
+        base.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     model = PeftModel.from_pretrained(base, name, torch_device="cpu")
     return model, tokenizer, set(report["missing_keys"]) - weights.keys()
 
@@ -103,9 +108,9 @@ def is_movable(model: PreTrainedModel) -> bool:
     return not getattr(model, "is_quantized", False) and len(set(getattr(model, "hf_device_map", {}).values())) < 2
 
 
-def position_limit(model: PreTrainedModel) -> int:
+def position_limit(config: PreTrainedConfig) -> int:
     """The most tokens that the model reads at once."""
-    config = model.config.get_text_config()
+    config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
     return limit if limit > 0 else 2**31
 

@@ -16,7 +16,7 @@ class RewardInput:
     sequence, as a policy does in training.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, limit: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, limit: int = 2**31) -> None:
         self.tokenizer = tokenizer
         self.limit = int(min(limit, tokenizer.model_max_length))
         trial = tokenizer("a", "b")
@@ -32,15 +32,16 @@ class RewardInput:
     def collate(self, rows: Sequence[list[int]], pad_id: int) -> dict[str, torch.Tensor]:
         """Pad on the right, where neither absolute positions nor a causal model's earlier tokens can notice."""
         width = max(map(len, rows))
-        places = torch.arange(width)
-        batch = {
-            "input_ids": torch.tensor([row + [pad_id] * (width - len(row)) for row in rows]),
-            "attention_mask": (places < torch.tensor([[len(row)] for row in rows])).long(),
-        }
-        if self.has_segments:
-            separators = torch.tensor([[row.index(self.tokenizer.sep_token_id)] for row in rows])
-            batch["token_type_ids"] = (places > separators) * batch["attention_mask"]
-        return batch
+        ids = torch.tensor([row + [pad_id] * (width - len(row)) for row in rows])
+        mask = torch.arange(width) < torch.tensor([[len(row)] for row in rows])
+        return self.with_segments({"input_ids": ids, "attention_mask": mask.long()})
+
+    def with_segments(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Mark what follows the first separator as the reply, for encoders such as BERT that are told."""
+        if not self.has_segments:
+            return batch
+        separators = (batch["input_ids"] == self.tokenizer.sep_token_id).long()
+        return {**batch, "token_type_ids": (separators.cumsum(-1) > separators) * batch["attention_mask"]}
 
     def _cut_sequence(self, ids: list[int]) -> list[int]:
         opening = int(ids[:1] == [self.tokenizer.bos_token_id])

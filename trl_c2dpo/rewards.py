@@ -85,7 +85,7 @@ class _Classifier:
         if not hasattr(model, "config") or model.can_generate():
             raise InputError(f"A reward model must be a sequence classifier, not a `{type(model).__name__}`.")
         self.model = model
-        self.input = RewardInput(tokenizer, models.position_limit(model))
+        self.input = RewardInput(tokenizer, models.position_limit(model.config))
         self.output = _output_index(model.config.id2label, label)
 
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:

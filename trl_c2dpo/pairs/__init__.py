@@ -1,0 +1,1 @@
+"""Building preference pairs: what `trl-c2dpo pairs` does."""

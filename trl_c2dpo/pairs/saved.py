@@ -1,0 +1,38 @@
+"""The pairs that an unfinished `pairs` command has made, kept beside its output so that a second run can go on."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..errors import InputError
+
+VERSION = 1
+
+
+class SavedPairs:
+    """A folder of parts, each written whole and stamped with the settings that made it."""
+
+    def __init__(self, output: Path, settings: dict[str, Any]) -> None:
+        self.folder = output.with_name(f"{output.name}.unfinished")
+        self.settings = settings
+
+    def read(self) -> dict[int, dict[str, Any] | None]:
+        """What each finished row gave, by its number in the source."""
+        made = {}
+        for path in sorted(self.folder.glob("*.json")):
+            part = files.read_json(path, VERSION)
+            if changed := [name for name, value in self.settings.items() if part["settings"].get(name) != value]:
+                raise InputError(
+                    f"{self.folder} holds the work of a run that differed in: {', '.join(changed)}. "
+                    "Run it as before to go on, or delete that folder to start again."
+                )
+            made.update(dict(part["pairs"]))
+        return made
+
+    def add(self, made: dict[int, dict[str, Any] | None]) -> None:
+        content = {"settings": self.settings, "pairs": list(made.items())}
+        files.write_json(self.folder / f"{min(made)}.json", content, VERSION)
+
+    def delete(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
