@@ -122,7 +122,7 @@ def one_of(name: str, value: Any, known: Any) -> None:
 
 
 def loss_terms(names: list[str], weights: list[float] | None, smoothing: float) -> list[tuple[str, float]]:
-    """The losses with their weights. `sigmoid` with label smoothing is cDPO, unless another loss uses the smoothing."""
+    """The losses with their weights. `sigmoid` with label smoothing is cDPO, unless another loss uses it."""
     if smoothing and not USE_SMOOTHING & set(names):
         names = ["cdpo" if name == "sigmoid" else name for name in names]
     return list(zip(names, weights or [1.0] * len(names), strict=True))

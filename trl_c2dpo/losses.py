@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 @dataclass(frozen=True)
 class Comparison:
-    """Rated replies, as `[prompts, replies]`. Column 0 is the chosen (best) reply and column 1 the rejected (worst)."""
+    """Rated replies, as `[prompts, replies]`. Column 0 is the chosen (best) one, column 1 the rejected (worst)."""
 
     ratios: Tensor  # log policy - log reference
     present: Tensor  # False where a list is shorter than the longest

@@ -22,7 +22,7 @@ MOST_PAIRS, FEWEST_PAIRS = 512, 64
 def per_row(
     trainer: Any, dataset: Any, rows: Sequence[int], size: int, measure: Callable[[Batch], Tensor], title: str
 ) -> list[list[float]]:
-    """`measure` each of `rows`, in batches that the ranks share. All make the same number of calls, as ZeRO-3 needs."""
+    """`measure` each of `rows`, in batches that the ranks share. All make equally many calls, for ZeRO-3."""
     chunks = [list(rows[start : start + size]) for start in range(0, len(rows), size)]
     chunks += [chunks[0][:1]] * (-len(chunks) % ranks.world_size())
     mine, found = chunks[ranks.rank() :: ranks.world_size()], {}

@@ -23,7 +23,7 @@ from .filtering.epochs import FilteredEpochs
 from .forward import Forward, configured_dropout_off, disable_dropout, per_token, why_not_packed
 from .internals import overridden
 from .internals.trainer import HookedDPOTrainer
-from .internals.weights import local_part, whole_model
+from .internals.weights import keep_4bit_trainable, local_part, whole_model
 from .losses import NEED_SCORES
 from .objective import complete_loss, split_terms
 from .packing import Layout, pack
@@ -109,6 +109,7 @@ class C2DPOTrainer(HookedDPOTrainer):
             self.data_collator: Callable = self.wrap_collator(self.data_collator)
         if args.disable_dropout:
             disable_dropout(self.model)
+        keep_4bit_trainable(self.model)
         self.forward = Forward(self.model)
         self.packs = args.pack_pairs is not False
         if self.packs and (reason := self.why_not_packed()):
@@ -209,7 +210,8 @@ class C2DPOTrainer(HookedDPOTrainer):
         )
 
     def extra_columns(self) -> list[str]:
-        return list(self.wrap_collator.columns) if self.wrap_collator else []
+        by_length = self.args.train_sampling_strategy in ("group_by_length", "batch_rebalance")
+        return [*getattr(self.wrap_collator, "columns", ()), *([self.args.length_column_name] if by_length else ())]
 
     # The loss.
 

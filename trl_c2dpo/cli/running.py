@@ -11,7 +11,7 @@ import yaml
 from .. import checkpoints, ranks
 from ..errors import InputError
 from ..files import replacing
-from ..internals.weights import ignore_boolean_buffers
+from ..internals.weights import ignore_boolean_buffers, keep_4bit_trainable
 from .settings import Job
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ def run(job: Job, build_trainer: Callable[[], Any]) -> None:
     with checkpoints.sole_run(output_dir):
         checkpoint = ranks.on_main(lambda: starting_checkpoint(job, output_dir))
         trainer = build_trainer()
+        keep_4bit_trainable(trainer.model)
         if job.script.ignore_bias_buffers:
             ignore_boolean_buffers(trainer.model)
         if not (checkpoint and checkpoint.parent == output_dir):

@@ -1,4 +1,4 @@
-"""The one place that knows private names of TRL, transformers and DeepSpeed. Their versions are bounded for its sake."""
+"""The one place that knows private names of TRL, transformers and DeepSpeed. It bounds their versions."""
 
 import contextlib
 from collections.abc import Iterator

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from trl.models.utils import add_hooks, remove_hooks
-from trl.trainer.utils import use_adapter
-
-__all__ = ["duplicate", "ignore_boolean_buffers", "is_sharded", "local_part", "use_adapter", "whole", "whole_model"]
+from trl.trainer.utils import use_adapter as use_adapter
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -77,3 +75,10 @@ def whole_model(wrapped: Any, model: nn.Module) -> Iterator[nn.Module]:
 def ignore_boolean_buffers(model: Any) -> None:
     """Keep DDP from broadcasting buffers such as causal masks, which not every backend can."""
     model._ddp_params_and_buffers_to_ignore = [name for name, x in model.named_buffers() if x.dtype == torch.bool]
+
+
+def keep_4bit_trainable(model: nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks a layer for good on its first call in eval mode, and stops gradients."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
