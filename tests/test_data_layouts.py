@@ -1,4 +1,4 @@
-"""Each layout gives the rows worked out here by hand, and an ambiguous one gives an error."""
+"""Each layout gives the rows written out here, and an ambiguous one gives an error."""
 
 import json
 import math
