@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from trl_c2dpo import C2DPOConfig, C2DPOTrainer
 from trl_c2dpo.cli import main
-from trl_c2dpo.evaluation import mt_bench, policy
+from trl_c2dpo.evaluation import cached_models, mt_bench
 from trl_c2dpo.evaluation.tracking import Tracker
 from trl_c2dpo.generation import log_probs
 
@@ -151,7 +151,7 @@ def test_an_interrupted_evaluation_pays_for_nothing_twice(evaluate, flags, serve
     assert not (out / "results.json").exists()
 
     paid, server.requests, server.answer = server.requests[:5], [], judge_server.prefers_later_in_alphabet
-    monkeypatch.delattr(policy, "sample")
+    monkeypatch.delattr(cached_models, "sample")
     results = evaluate(server)
     assert len(server.requests) == 7
     assert not any(request in paid for request in server.requests)
@@ -169,6 +169,16 @@ def test_a_retrained_folder_is_sampled_anew_and_the_earlier_results_are_kept(eva
     for entry in (out / "cache/models").iterdir():
         entry.write_text('{"format_version": 1, "val')
     assert evaluate(model=tmp_path / "model") == second
+
+
+def test_another_gold_model_or_label_is_scored_anew(evaluate, tmp_path):
+    def gain(seed, label):
+        gold = tiny.save(tmp_path / "gold", seed=seed, auto=AutoModelForSequenceClassification, num_labels=2)
+        return evaluate(gold_reward_model=gold, gold_reward_label=label, baseline=None)["gold_reward"]
+
+    first = gain(0, "LABEL_1")
+    assert gain(0, "LABEL_0") == pytest.approx(-first)
+    assert gain(1, "LABEL_1") != pytest.approx(first)
 
 
 def test_the_key_reaches_the_endpoint_and_nothing_else(flags, server, out, monkeypatch, capsys, caplog):

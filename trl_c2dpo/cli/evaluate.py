@@ -1,14 +1,11 @@
 """`trl-c2dpo evaluate`: win rate, gold reward, KL and MT-Bench."""
 
 import argparse
-import contextlib
 import dataclasses
-import os
 import typing
-from collections.abc import Iterator
-from datetime import timedelta
 
 from ..evaluation.settings import Settings
+from .launched import process_group
 
 
 def main(argv: list[str]) -> None:
@@ -17,8 +14,10 @@ def main(argv: list[str]) -> None:
     from .. import ranks
     from ..evaluation.job import Job
     from ..evaluation.outputs import summary
+    from .hardware import spread_over_gpus
 
-    with _process_group():
+    spread_over_gpus("evaluate", argv)
+    with process_group():
         results = Job(settings).run()
         if ranks.rank() == 0:
             print(f"{summary(results)}\nResults, samples and report.html are in {settings.output_dir}")
@@ -40,22 +39,7 @@ def _parser() -> argparse.ArgumentParser:
                 type=kind,
                 required=required,
                 default=field.default,
-                metavar=field.name.rpartition("_")[2].upper(),
+                metavar="N" if kind in (int, float) else field.name.rpartition("_")[2].upper(),
                 help=text if required or field.default is None else f"{text} (default: {field.default})",
             )
     return parser
-
-
-@contextlib.contextmanager
-def _process_group() -> Iterator[None]:
-    """Under a launcher, join the other ranks. They trade only Python objects, and wait as long as a judge takes."""
-    import torch.distributed as dist
-
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
-        yield
-        return
-    dist.init_process_group("gloo", timeout=timedelta(days=7))
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()

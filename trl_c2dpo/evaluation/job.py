@@ -12,12 +12,11 @@ from .. import data, ranks
 from ..errors import InputError
 from ..generation import Sample, as_reply, seed_for
 from ..report.runs import checkpoints, read_run
-from ..rewards import Reward
 from . import mt_bench, outputs, win_rate
 from .cache import Cache
+from .cached_models import GoldReward, Policy, Tokens
 from .endpoint import Endpoint
 from .estimates import by_prompt, mean_estimate
-from .policy import Policy, Tokens
 from .prompts import choose_prompts
 from .replies import describe, settings_for_kl
 from .settings import Settings
@@ -67,7 +66,7 @@ class Job:
             self.questions = ranks.on_main(lambda: mt_bench.read_questions(source, settings.output_dir / "cache"))
         self.gold = None
         if settings.gold_reward_model:
-            self.gold = Reward(settings.gold_reward_model, settings.gold_reward_label)
+            self.gold = GoldReward(settings.gold_reward_model, settings.gold_reward_label, self.cache)
         settings.output_dir.mkdir(parents=True, exist_ok=True)
 
     def run(self) -> dict[str, Any]:
@@ -154,19 +153,16 @@ class Job:
             theirs = reference.log_probs(model.prompts_ids, model.replies_ids)
             model.log_ratios = [own - other for own, other in zip(model.log_probs, theirs, strict=True)]
 
-    def _score(self, gold: Reward) -> None:
+    def _score(self, gold: GoldReward) -> None:
         """Equal replies to a prompt are scored once, so that rounding cannot break their tie."""
         everyone, prompts = [self.baseline, *self.models], {row["source_row"]: row["prompt"] for row in self.prompts}
 
         def replies_of(contestant: Contestant) -> list[tuple[int, str]]:
             return [(row["source_row"], one.text) for row, one in zip(self.rows, contestant.samples, strict=True)]
 
-        def score(mine: list[tuple[int, str]]) -> list[float]:
-            replies = [as_reply(prompts[row], text) for row, text in mine]
-            return gold.score([prompts[row] for row, _ in mine], replies, [row for row, _ in mine])
-
         distinct = list(dict.fromkeys(reply for contestant in everyone for reply in replies_of(contestant)))
-        scores = dict(zip(distinct, ranks.share_out(distinct, score), strict=True))
+        rows, replies = [row for row, _ in distinct], [as_reply(prompts[row], text) for row, text in distinct]
+        scores = dict(zip(distinct, gold.score([prompts[row] for row in rows], replies, rows), strict=True))
         for contestant in everyone:
             contestant.rewards = [scores[reply] for reply in replies_of(contestant)]
 

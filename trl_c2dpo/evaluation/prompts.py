@@ -17,7 +17,7 @@ def choose_prompts(rows: Iterable[dict[str, Any]], most: int, seed: int) -> list
         rows = map(rows.with_format(None).__getitem__, random.Random(seed).sample(range(len(rows)), len(rows)))
     chosen: dict[str, dict[str, Any]] = {}
     for row in rows:
-        chosen.setdefault(json.dumps(row.get("prompt") or row["prompt_ids"], default=str), row)
+        chosen.setdefault(json.dumps(row.get("prompt") or row.get("prompt_ids"), default=str), row)
         if len(chosen) == most:
             break
     return sorted(chosen.values(), key=lambda row: row.get("source_row", 0))

@@ -9,13 +9,12 @@ from .. import ranks
 from ..errors import InputError
 from ..generation import Sample, as_reply, check_generation_kwargs, log_probs, sample, seed_for
 from ..rewards import Reward
+from .cached_models import Tokens
 from .prompts import choose_prompts
 from .replies import describe, settings_for_kl
 
 MOST_PROMPTS = 128
 OWN_ARGUMENTS = {"prompts", "completions", "rows"}  # Of `Reward.score`, so no column can be passed by these names.
-
-Tokens = list[list[int]]
 
 
 class Tracker:
@@ -43,8 +42,8 @@ class Tracker:
     ) -> dict[str, float]:
         """The metrics of the model that `policy()` yields. Every rank must call this, and gets the same result."""
         chosen = ranks.on_main(lambda: choose_prompts(rows, MOST_PROMPTS, seed=0))
-        if not chosen:
-            raise InputError("`eval_gold_reward_model` needs prompts to sample for, but the eval data set is empty.")
+        if not chosen or "prompt_ids" not in chosen[0]:
+            raise InputError("`eval_gold_reward_model` needs an eval data set of text prompts, without images.")
         prompts_ids = [row["prompt_ids"] for row in chosen]
         everyone = range(len(chosen))
 

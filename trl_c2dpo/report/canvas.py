@@ -18,7 +18,7 @@ from .runs import Series
 # Okabe and Ito's colours, which stay distinct for colour-blind readers, and then three more.
 PALETTE = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255", "#999933"]
 GREY = "#6b7480"
-MOST_POINTS = 250
+MOST_POINTS = 80
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "trl-c2dpo",
