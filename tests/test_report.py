@@ -88,7 +88,8 @@ def test_advice_on_lambda(tmp_path, page, run, words):
 
 
 def test_a_run_without_logs_and_a_streamed_run_of_one_step(tmp_path, page):
-    empty = write_state(tmp_path / "empty", [])
+    assert "the model is unchanged" in verdict(write_state(tmp_path / "unstarted", []))
+    empty = write_state(tmp_path / "empty", [], step=3)
     assert "unknown" in verdict(empty)
     assert not charts(page(empty))
     streamed = write_run(tmp_path / "streamed", ratios=[], steps=1)

@@ -44,6 +44,8 @@ def find(run: Run) -> Findings:
         shares = run.series("displacement/chosen_fell")
         fell = _lately(shares) if shares else None
         basis = f"Taken from the last training batches that were logged, up to step {run.log_ratios('chosen')[-1][0]}."
+    elif run.state and not run.step:
+        return Findings("No training step was taken, so the model is unchanged.", notes=_context(run))
     else:
         return Findings("No log-ratios were recorded, so the effect on the replies is unknown.", notes=_context(run))
     if not math.isfinite(chosen + rejected):
