@@ -5,6 +5,7 @@
 The official way is `generate` on 16 prompts at a time in data order, then scoring each sample and, in every epoch
 again, each chosen reply. Both ways use the same models, precision, prompts and sampling settings. Ours scores the
 chosen replies once, so its first pass and its later ones are both given. The defaults suit the device that is found.
+A CPU run uses one core and counts its processor time, so that other programs disturb it less.
 """
 
 import argparse
@@ -34,11 +35,13 @@ def parse():
 
 
 def timed(work):
-    start = time.perf_counter()
+    on_cpu = models.device().type == "cpu"
+    clock = time.process_time if on_cpu else time.perf_counter
+    start = clock()
     result = work()
-    if models.device().type != "cpu":
+    if not on_cpu:
         torch.accelerator.synchronize()
-    return result, time.perf_counter() - start
+    return result, clock() - start
 
 
 def official_samples(model, tokenizer, prompts, max_new_tokens):
@@ -73,6 +76,7 @@ def main():
     args = parse()
     transformers.logging.set_verbosity_error()
     transformers.set_seed(0)
+    torch.set_num_threads(1)
     dtype = getattr(torch, args.dtype)
     rows = data.standardize(data.load(args.data).select(range(args.skip, args.skip + args.prompts)))
     prompts, chosen = list(rows["prompt"]), list(rows["chosen"])
@@ -97,7 +101,7 @@ def main():
         )
         return sampling + scoring, rescoring
 
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "one CPU core"
     print(f"{args.model}, {len(prompts)} prompts, {args.dtype}, {device}")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}")
     ours, once = one_pass("ours", our_samples, Reward((proxy, proxy_tokenizer)).score)
