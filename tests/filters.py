@@ -13,7 +13,10 @@ SHORT = {"max_new_tokens": 4}
 
 def reward_of(score_sample):
     def reward(prompts, completions, source_row, **columns):
-        return [0.0 if text in REPLIES else score_sample(row, text) for row, text in zip(source_row, completions, strict=True)]
+        return [
+            0.0 if text in REPLIES else score_sample(row, text)
+            for row, text in zip(source_row, completions, strict=True)
+        ]
 
     return reward
 

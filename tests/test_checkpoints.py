@@ -16,7 +16,13 @@ from transformers import TrainerCallback
 from trl_c2dpo import FilteredDPOCallback, checkpoints
 from trl_c2dpo.errors import InputError, RunError
 
-SAVING = {"save_strategy": "steps", "save_steps": 1, "num_train_epochs": 1.5, "optim": "adamw_torch", "learning_rate": 1e-3}
+SAVING = {
+    "save_strategy": "steps",
+    "save_steps": 1,
+    "num_train_epochs": 1.5,
+    "optim": "adamw_torch",
+    "learning_rate": 1e-3,
+}
 
 
 def run(folder, rows=None, **settings):
@@ -100,7 +106,9 @@ def test_a_newer_format_is_refused(tmp_path):
         run(tmp_path).train(resume_from_checkpoint=True)
 
 
-@pytest.mark.parametrize(("event", "named"), [("on_step_begin", "loss of step 3"), ("on_optimizer_step", "weights after step 3")])
+@pytest.mark.parametrize(
+    ("event", "named"), [("on_step_begin", "loss of step 3"), ("on_optimizer_step", "weights after step 3")]
+)
 @pytest.mark.parametrize("pack_pairs", [True, False])
 def test_nothing_non_finite_is_saved(tmp_path, event, named, pack_pairs):
     def poison(self, args, state, control, model, **kwargs):
@@ -133,9 +141,17 @@ def test_the_training_text_is_not_pushed_to_the_hub(tmp_path, monkeypatch):
     api = SimpleNamespace(upload_folder=upload_folder, create_repo=lambda *a, **k: SimpleNamespace(repo_id="me/model"))
     monkeypatch.setattr(transformers.trainer, "hf_api", lambda: api)
     rows = [{**row, "prompt": "SECRET" + row["prompt"]} for row in tiny.pairs(5)]
-    trainer = run(tmp_path, [*rows, {**rows[0], "chosen": None}], push_to_hub=True, write_report=True)
-    trainer.add_callback(FilteredDPOCallback(lambda completions, **_: [0] * len(completions), 0, 0, {"max_new_tokens": 2}))
+    trainer = run(
+        tmp_path, [*rows, {**rows[0], "chosen": None}], push_to_hub=True, hub_token="SECRET", write_report=True
+    )
+    trainer.add_callback(
+        FilteredDPOCallback(lambda completions, **_: [0] * len(completions), 0, 0, {"max_new_tokens": 2})
+    )
     trained(trainer).push_to_hub()
     assert b"SECRET" in (tmp_path / "displacement.json").read_bytes()
     assert {"model.safetensors", "README.md"} <= uploaded
-    assert not [name for name in uploaded if name.startswith(("fdpo", "skipped", "report")) or b"SECRET" in (tmp_path / name).read_bytes()]
+    assert not [
+        name
+        for name in uploaded
+        if name.startswith(("fdpo", "skipped", "report")) or b"SECRET" in (tmp_path / name).read_bytes()
+    ]

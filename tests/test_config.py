@@ -44,4 +44,6 @@ def test_a_plain_config_is_checked_before_the_model_loads():
 def test_the_package_needs_no_optional_part():
     hide = "import sys; sys.modules.update(deepspeed=None, bitsandbytes=None, openai=None)"
     use = "from trl_c2dpo import *; print(C2DPOConfig('out').c2_lambda)"
-    assert subprocess.run([sys.executable, "-c", f"{hide}; {use}"], capture_output=True, text=True).stdout == "0.0002\n"
+    assert (
+        subprocess.run([sys.executable, "-c", f"{hide}; {use}"], capture_output=True, text=True).stdout == "0.0002\n"
+    )

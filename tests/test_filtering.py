@@ -64,7 +64,10 @@ def test_samples_come_from_the_training_tokens_and_chosen_replies_are_scored_onc
     prompts, scored, sample = [], [], decide.sample
     monkeypatch.setattr(decide, "sample", lambda *args, **kw: prompts.append(args[2]) or sample(*args, **kw))
     user = [{"role": "user", "content": "Same?"}]
-    rows = [{"prompt": user, **{k: [{"role": "assistant", "content": row[k]}] for k in ("chosen", "rejected")}} for row in ROWS]
+    rows = [
+        {"prompt": user, **{k: [{"role": "assistant", "content": row[k]}] for k in ("chosen", "rejected")}}
+        for row in ROWS
+    ]
 
     def reward(prompts, completions):
         scored.extend(reply[0]["content"] for reply in completions)
@@ -79,13 +82,25 @@ def test_samples_come_from_the_training_tokens_and_chosen_replies_are_scored_onc
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"warmup_steps": 3}, {"warmup_steps": 8}, {"warmup_steps": 0.2}, {"num_train_epochs": 2.5}, {"max_steps": 21}, {"lr_scheduler_type": "cosine"}],
+    [
+        {},
+        {"warmup_steps": 3},
+        {"warmup_steps": 8},
+        {"warmup_steps": 0.2},
+        {"num_train_epochs": 2.5},
+        {"max_steps": 21},
+        {"lr_scheduler_type": "cosine"},
+    ],
     ids=str,
 )
 def test_one_schedule_that_ends_at_the_true_last_step(tmp_path, settings):
     class Watch(TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
-            totals.append(next(x for x in trainer.callback_handler.callbacks if isinstance(x, ProgressCallback)).training_bar.total)
+            totals.append(
+                next(
+                    x for x in trainer.callback_handler.callbacks if isinstance(x, ProgressCallback)
+                ).training_bar.total
+            )
 
     totals, trainer = [], filtered(tmp_path, callback(by_text), disable_tqdm=False, **settings)
     trainer.add_callback(Watch)
@@ -99,17 +114,27 @@ def test_one_schedule_that_ends_at_the_true_last_step(tmp_path, settings):
     top = rates.index(max(rates))
     assert rates[top:] == sorted(set(rates[top:]), reverse=True) and rates[: top + 1] == sorted(rates[: top + 1])
     if settings.get("warmup_steps", 0) >= 1:
-        assert rates[: top + 1] == pytest.approx([0.05 * n / settings["warmup_steps"] for n in range(settings["warmup_steps"] + 1)])
+        assert rates[: top + 1] == pytest.approx(
+            [0.05 * n / settings["warmup_steps"] for n in range(settings["warmup_steps"] + 1)]
+        )
     if not {"max_steps", "num_train_epochs"} & set(settings):
         assert trainer.state.epoch == 3
         assert metrics["train_samples_per_second"] * metrics["train_runtime"] == pytest.approx(sum(kept), rel=0.01)
 
 
-RESUMABLE = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "learning_rate": 1e-3, "warmup_steps": 2}
+RESUMABLE = {
+    "save_strategy": "steps",
+    "save_steps": 1,
+    "optim": "adamw_torch",
+    "learning_rate": 1e-3,
+    "warmup_steps": 2,
+}
 
 
 @pytest.mark.parametrize(
-    ("settings", "start_epoch"), [({}, 0), ({"max_steps": 12}, 1), ({"precompute_ref_log_probs": True, "num_train_epochs": 2.5}, 0)], ids=str
+    ("settings", "start_epoch"),
+    [({}, 0), ({"max_steps": 12}, 1), ({"precompute_ref_log_probs": True, "num_train_epochs": 2.5}, 0)],
+    ids=str,
 )
 def test_every_checkpoint_resumes_to_the_same_run_in_another_folder(tmp_path, settings, start_epoch):
     def run(folder):
@@ -144,7 +169,10 @@ def test_a_pass_that_is_cut_short_drops_nothing_and_resumes(tmp_path, failure):
 
 def test_a_resume_with_another_filter_is_refused(tmp_path):
     killed(filtered(tmp_path, callback(by_text), **RESUMABLE), step=3)
-    for other in (filtered(tmp_path, callback(by_text, margin=1), **RESUMABLE), ours(None, ROWS, tmp_path, **RESUMABLE)):
+    for other in (
+        filtered(tmp_path, callback(by_text, margin=1), **RESUMABLE),
+        ours(None, ROWS, tmp_path, **RESUMABLE),
+    ):
         with pytest.raises(InputError, match="the filter was"):
             other.train(resume_from_checkpoint=True)
 
@@ -168,8 +196,15 @@ def test_training_ends_cleanly_when_too_few_pairs_are_left(tmp_path, caplog, sta
 def test_a_reward_model_named_in_the_config(tmp_path, capsys):
     folder = tiny.save(tmp_path / "reward", auto=AutoModelForSequenceClassification, num_labels=1, seed=3)
     held_out = {"eval_dataset": Dataset.from_list(tiny.pairs(4, seed=5))}
-    tracking = {"eval_gold_reward_model": folder, "eval_generation_kwargs": SHORT, "eval_strategy": "epoch", "eval_on_start": True}
-    trainer = ours(None, ROWS[:8], tmp_path, held_out, fdpo_reward_model=folder, fdpo_generation_kwargs=SHORT, **tracking)
+    tracking = {
+        "eval_gold_reward_model": folder,
+        "eval_generation_kwargs": SHORT,
+        "eval_strategy": "epoch",
+        "eval_on_start": True,
+    }
+    trainer = ours(
+        None, ROWS[:8], tmp_path, held_out, fdpo_reward_model=folder, fdpo_generation_kwargs=SHORT, **tracking
+    )
     trainer.train()
     found = decisions(tmp_path)
     assert all(d["kept"] == (d["sample_reward"] <= d["chosen_reward"]) for d in found) and len(found) == 8

@@ -44,7 +44,9 @@ def test_head_against_float64(monkeypatch, kept_bytes, sharpness):
     torch.testing.assert_close([x.double() for x in got], expected, atol=1e-4, rtol=1e-5)
     assert is_top1.tolist() == (logits.argmax(1) == targets).tolist()
     gradients = [x.double() for x in torch.autograd.grad(got[0], inputs, upstream)]
-    torch.testing.assert_close(gradients, list(torch.autograd.grad(expected[0], exact, upstream.double())), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        gradients, list(torch.autograd.grad(expected[0], exact, upstream.double())), atol=1e-3, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -108,7 +110,10 @@ def test_the_bound_on_activations_holds(kind):
     ids=str,
 )
 def test_layers_are_recomputed_as_memory_or_the_user_requires(settings, recomputed):
-    rows = [{"prompt": f"{n} a prompt of some length", "chosen": " the good reply", "rejected": "! a bad reply"} for n in range(4)]
+    rows = [
+        {"prompt": f"{n} a prompt of some length", "chosen": " the good reply", "rejected": "! a bad reply"}
+        for n in range(4)
+    ]
     mine = trained(ours(rows=rows, c2_lambda=0, **settings))
     assert [layer.gradient_checkpointing for layer in mine.forward.layers] == recomputed
     assert_same_run(mine, trained(stock(rows=rows)))

@@ -94,7 +94,9 @@ def test_identities(seed):
 def test_tied_replies_are_not_ordered():
     p, q, _ = draw(0, 4)
     scores, swap = torch.tensor([3.0, 2, 2, 1]).expand(8, 4), [0, 2, 1, 3]
-    torch.testing.assert_close(loss("plackett_luce", p, q, scores), loss("plackett_luce", p[:, swap], q[:, swap], scores))
+    torch.testing.assert_close(
+        loss("plackett_luce", p, q, scores), loss("plackett_luce", p[:, swap], q[:, swap], scores)
+    )
     assert loss("plackett_luce", p, q, torch.ones(8, 4)).eq(0).all()
 
 

@@ -48,9 +48,13 @@ def assert_step_matches_oracle(rows, names, loss_weights=None, constraint="log",
     for row in trainer.train_dataset:
         replies = row.get("responses_ids") or [row["chosen_ids"], row["rejected_ids"]]
         scores = row.get("scores") or [row.get("score_chosen", 0), row.get("score_rejected", 0)]
-        p, q = (torch.stack([reply_log_prob(m, row["prompt_ids"], x) for x in replies]) for m in (exact, exact_reference))
+        p, q = (
+            torch.stack([reply_log_prob(m, row["prompt_ids"], x) for x in replies]) for m in (exact, exact_reference)
+        )
         for name, weight in zip(names, loss_weights or [1], strict=True):
-            base += weight * oracle.loss(name, p, q.detach(), scores, 0.1, settings.get("label_smoothing", 0)) / len(rows)
+            base += (
+                weight * oracle.loss(name, p, q.detach(), scores, 0.1, settings.get("label_smoothing", 0)) / len(rows)
+            )
         penalty += 0.3 * oracle.penalty(p, q.detach(), constraint, norm) / len(rows)
     (base + penalty).backward()
 
@@ -103,12 +107,16 @@ def test_the_penalty_is_on_trls_own_log_ratios(settings):
     chosen, rejected = expected["eval_rewards/chosen"] / 0.1, expected["eval_rewards/rejected"] / 0.1
     assert got["eval_loss"] == pytest.approx(expected["eval_loss"] + 0.5 * (chosen + rejected) ** 2, abs=1e-4)
     keys = "c2/violation", "displacement/chosen", "displacement/rejected", "displacement/chosen_fell"
-    assert [got[f"eval_{key}"] for key in keys] == pytest.approx([chosen + rejected, chosen, rejected, float(chosen < 0)], abs=1e-4)
+    assert [got[f"eval_{key}"] for key in keys] == pytest.approx(
+        [chosen + rejected, chosen, rejected, float(chosen < 0)], abs=1e-4
+    )
 
 
 def test_first_step_has_loss_ln_2_and_no_penalty():
     first = trained(ours(max_steps=1)).state.log_history[0]
-    assert (first["loss"], first["c2/penalty"], first["displacement/chosen_fell"]) == pytest.approx((math.log(2), 0, 0))
+    assert (first["loss"], first["c2/penalty"], first["displacement/chosen_fell"]) == pytest.approx(
+        (math.log(2), 0, 0)
+    )
 
 
 @pytest.mark.parametrize("score", [None, math.nan])
@@ -123,7 +131,10 @@ def test_scores_and_lists_go_through_the_filter(name, tmp_path):
 
     def reward(prompts, completions):
         data = {reply for row in rows for reply in row.get("responses") or (row["chosen"], row["rejected"])}
-        return [0 if reply in data else 1 if prompt[0] in "01" else -1 for prompt, reply in zip(prompts, completions, strict=True)]
+        return [
+            0 if reply in data else 1 if prompt[0] in "01" else -1
+            for prompt, reply in zip(prompts, completions, strict=True)
+        ]
 
     callback = FilteredDPOCallback(reward, generation_kwargs={"max_new_tokens": 3})
     filtered = trained(ours(None, rows, tmp_path, {"callbacks": [callback]}, loss_type=name, write_report=True))

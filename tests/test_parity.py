@@ -125,7 +125,9 @@ def test_per_token_metrics_are_means_over_the_steps_tokens():
     assert_same_run(mine, theirs, skip={"total_flos"})
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["norm"]}, {"init_lora_weights": "pissa"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True}, {"modules_to_save": ["norm"]}, {"init_lora_weights": "pissa"}], ids=str
+)
 def test_lora(options):
     compare(trainer=lambda: lora(**options), learning_rate=0.3)
 
@@ -195,7 +197,9 @@ class LeftPadded(DataCollatorForPreference):
 @pytest.mark.parametrize("precompute", [False, True])
 @pytest.mark.parametrize("collator", [Reversed, WithPositions, LeftPadded])
 def test_a_users_collator(collator, precompute):
-    mine = compare(trainer=lambda: {"data_collator": collator(0)}, pack_pairs="auto", precompute_ref_log_probs=precompute)
+    mine = compare(
+        trainer=lambda: {"data_collator": collator(0)}, pack_pairs="auto", precompute_ref_log_probs=precompute
+    )
     assert mine.packs == (collator is Reversed)
 
 

@@ -64,7 +64,9 @@ def test_no_dropout_survives(kind, rates, pack_pairs):
 def test_lora_that_trains_the_base_biases():
     adapter = {"peft_config": LoraConfig(target_modules="all-linear", bias="all")}
     mine = trained(ours(tiny.model("gpt_neox"), trainer=adapter, c2_lambda=0))
-    assert_same_run(mine, trained(stock(tiny.model("gpt_neox"), trainer={**adapter, "ref_model": tiny.model("gpt_neox")})))
+    assert_same_run(
+        mine, trained(stock(tiny.model("gpt_neox"), trainer={**adapter, "ref_model": tiny.model("gpt_neox")}))
+    )
 
 
 def test_each_pair_that_is_used_is_computed_once(computed):
@@ -117,7 +119,9 @@ def test_a_reference_changed_after_construction_is_noticed():
     assert first_loss(ours()) == LN_2
 
 
-@pytest.mark.parametrize("damage", [lambda x: x[: len(x) // 2], lambda x: b"", lambda x: x[:-260] + b"\1" * 40 + x[-220:]])
+@pytest.mark.parametrize(
+    "damage", [lambda x: x[: len(x) // 2], lambda x: b"", lambda x: x[:-260] + b"\1" * 40 + x[-220:]]
+)
 def test_a_damaged_cache_is_computed_again(computed, caplog, damage):
     expected = trained(ours())
     (path,) = Path(os.environ["TRL_C2DPO_CACHE"]).rglob("*.npz")
@@ -133,7 +137,9 @@ def test_evaluating_new_data_after_precomputing():
     assert got["eval_rewards/chosen"] == pytest.approx(expected["eval_rewards/chosen"], abs=1e-5)
 
 
-@pytest.mark.parametrize("settings", [{}, {"precompute_ref_log_probs": True}, {"sync_ref_model": True, "ref_model_sync_steps": 1}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"precompute_ref_log_probs": True}, {"sync_ref_model": True, "ref_model_sync_steps": 1}], ids=str
+)
 @pytest.mark.parametrize("handed_over", ["the first model", "the checkpoint"])
 def test_a_resumed_run_has_the_original_reference(tmp_path, settings, handed_over):
     expected = trained(ours(**SAVING, **settings))
@@ -148,7 +154,9 @@ def test_a_resumed_run_has_the_original_reference(tmp_path, settings, handed_ove
 @pytest.mark.parametrize("starts_trained", [False, True])
 def test_resuming_with_the_checkpoints_adapter_as_the_model(tmp_path, starts_trained):
     def start():
-        return get_peft_model(tiny.model(), LoraConfig(target_modules="all-linear", init_lora_weights=not starts_trained))
+        return get_peft_model(
+            tiny.model(), LoraConfig(target_modules="all-linear", init_lora_weights=not starts_trained)
+        )
 
     expected = trained(ours(start(), **SAVING))
     killed(ours(start(), None, tmp_path, **SAVING), step=3)

@@ -68,9 +68,15 @@ def assert_same_run(mine, theirs, skip=PER_TOKEN):
     assert len(mine.state.log_history) == len(theirs.state.log_history)
     for got, expected in zip(mine.state.log_history, theirs.state.log_history, strict=True):
         # Before the first update, accuracy compares two numbers that are 0 but for rounding.
-        noise = {"rewards/accuracies", "displacement/chosen_fell"} if abs(expected.get("rewards/margins", 1)) < 1e-5 else ()
+        noise = (
+            {"rewards/accuracies", "displacement/chosen_fell"}
+            if abs(expected.get("rewards/margins", 1)) < 1e-5
+            else ()
+        )
         keys = [key for key in expected if key not in skip and key not in noise and not key.endswith(TIMES)]
-        assert {key: got[key] for key in keys} == pytest.approx({key: expected[key] for key in keys}, rel=1e-3, abs=1e-4)
+        assert {key: got[key] for key in keys} == pytest.approx(
+            {key: expected[key] for key in keys}, rel=1e-3, abs=1e-4
+        )
 
 
 class Killed(BaseException):

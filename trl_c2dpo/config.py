@@ -49,6 +49,7 @@ class C2DPOConfig(DPOConfig):
     fdpo_start_epoch: int = option(0, "The first epoch, counted from 0, that is filtered.")
     fdpo_generation_kwargs: dict[str, Any] | str | None = option(None, "Sampling settings of the filter.")
     eval_gold_reward_model: str | None = option(None, "Track this model's reward, and the KL, at each evaluation.")
+    eval_gold_reward_label: str | None = option(None, "Which output is the reward, if that model has several.")
     eval_generation_kwargs: dict[str, Any] | str | None = option(None, "Sampling settings for that tracking.")
     write_report: bool = option(True, "After training, measure the displacement and write `report.html`.")
 

@@ -15,7 +15,7 @@ from .packing import Layout, pack
 from .regrouping import Bin, metric_weights, regroup
 
 PLANNED = "planned"  # the key under which a regrouped micro-batch carries its `Planned`
-CPU_TOKENS = 4096  # a CPU gains nothing from larger micro-batches, which only take memory
+CPU_TOKENS = 2048  # a CPU gains nothing from larger micro-batches, which only take memory
 DEPEND_ON_MICRO_BATCH = frozenset({"aot", "aot_unpaired", "sft"})
 
 

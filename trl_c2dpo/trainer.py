@@ -73,7 +73,7 @@ class C2DPOTrainer(HookedDPOTrainer):
         if args.fdpo_reward_model:
             callbacks.append(FilteredDPOCallback.from_config(args))
         gold = args.eval_gold_reward_model
-        self.tracker = Tracker(gold, args.eval_generation_kwargs) if gold else None
+        self.tracker = Tracker(gold, args.eval_generation_kwargs, args.eval_gold_reward_label) if gold else None
         self.wrap_collator: Any = ScoredPairCollator if NEED_SCORES & set(args.loss_type) else None
         if "plackett_luce" in args.loss_type:
             self.wrap_collator = ListCollator

@@ -1,5 +1,6 @@
 """Making one recipe run on what is there: several GPUs, one, or none."""
 
+import copy
 import json
 import logging
 import os
@@ -31,7 +32,7 @@ def spread_over_gpus(command: str, argv: list[str]) -> None:
 
 def adapted(values: dict[str, Any], insists_on_deepspeed: bool) -> dict[str, Any]:
     """The settings for this machine. Starts the process group if DeepSpeed needs one."""
-    values = dict(values)
+    values = copy.deepcopy(values)
     has_accelerator = torch.accelerator.is_available()
     if not has_accelerator and not values["use_cpu"]:
         logger.info("No GPU was found, so this runs on the CPU in fp32. For bf16, pass `--use_cpu --bf16`.")
@@ -66,7 +67,7 @@ def start_deepspeed(values: dict[str, Any], has_accelerator: bool) -> None:
 
 def read_deepspeed_config(source: str | dict[str, Any]) -> dict[str, Any]:
     if isinstance(source, dict):
-        return json.loads(json.dumps(source))
+        return source
     try:
         return json.loads(source if source.lstrip().startswith("{") else Path(source).read_bytes())
     except ValueError as error:

@@ -75,7 +75,7 @@ def starting_checkpoint(job: Job, output_dir: Path) -> Path | None:
 def stored(value: Any) -> Any:
     """Settings as plain values, without credentials."""
     if isinstance(value, dict):
-        return {key: stored(item) for key, item in value.items() if key not in ("hub_token", "token")}
+        return {key: stored(item) for key, item in value.items() if key != "token"}
     return [stored(item) for item in value] if isinstance(value, list) else getattr(value, "value", value)
 
 

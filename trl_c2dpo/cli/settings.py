@@ -1,6 +1,7 @@
 """From a command line and a YAML file to checked settings, before any model loads. The keys are those of `trl dpo`."""
 
 import argparse
+import copy
 import dataclasses
 import logging
 import os
@@ -47,14 +48,15 @@ class Job:
 
     def datasets(self) -> tuple[Any, Any]:
         """The raw training rows, and the held-out rows if they are wanted and exist."""
-        from trl import DatasetMixtureConfig, get_dataset
+        from trl import DatasetMixtureConfig
 
         from .. import data
+        from ..internals.mixture import load_mixture
 
         script, wanted = self.script, self.args.eval_strategy != "no"
         with self.args.main_process_first():
             if self.values["datasets"]:
-                splits = get_dataset(build(DatasetMixtureConfig, self.values))
+                splits = load_mixture(build(DatasetMixtureConfig, copy.deepcopy(self.values)), self.args.seed)
                 train, held_out = splits["train"], splits.get("test") if wanted else None
             else:
                 name = script.dataset_name
@@ -97,6 +99,8 @@ def parse(command: str, argv: list[str], config_class: type | str) -> Job:
     for key in ("model_name_or_path", "output_dir", "datasets" if values["datasets"] else "dataset_name"):
         if not values[key]:
             raise InputError(f"`{key}` is not set. Pass `--{key}`, or a recipe with `--config`.")
+    if values["hub_token"]:  # the Trainer would pickle it into every checkpoint
+        os.environ["HF_TOKEN"], values["hub_token"] = values["hub_token"], None
     hardware.spread_over_gpus(command, argv)
     try:
         args = build(kind, hardware.adapted(values, insists_on_deepspeed="--deepspeed" in flags))
@@ -142,10 +146,17 @@ def integer(text: str) -> int | None:
 
 def as_flag(value: Any, action: argparse.Action) -> Any:
     """Have a YAML value read as its flag would be: YAML takes `5e-7` for text, and `no` for false."""
+    if isinstance(value, list | dict) and action.nargs != "+" and action.type in (float, integer):
+        raise InputError(f"`{action.dest}` takes one value, not {value}.")
+    if isinstance(value, list) and action.type is float:
+        return [as_flag(item, action)[0] for item in value]
     if value is None or isinstance(value, list | dict):
         return value
     if action.nargs == "+":
-        return [action.type(value)]  # type: ignore[misc, operator]
+        try:
+            return [action.type(value)]  # type: ignore[misc, operator]
+        except (TypeError, ValueError):
+            raise InputError(f"`{action.dest}` cannot be {value!r}. Write a list of its values in brackets.") from None
     return "no" if value is False and action.nargs != "?" else str(value)
 
 

@@ -160,6 +160,10 @@ class HookedDPOTrainer(DPOTrainer, ABC):
         if self.args.should_save:
             rotate_checkpoints(run, self.args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True)
 
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        with overridden(self.args, hub_token=None):  # `args` is pickled beside the model, and pushed with it
+            super()._save(*args, **kwargs)
+
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         return self.starting_point(*super()._init_training_state(*args, **kwargs))
 

@@ -1,0 +1,19 @@
+# accelerate launch scripts/reward.py --config recipes/pythia_hh_reward.yaml
+# Hardware: 1 GPU of 24 GB. A step has 64 pairs on one GPU.
+#
+# The fDPO paper's chain: pythia_hh_sft, pythia_hh_pairs, pythia_hh_reward, pythia_hh_fdpo.
+# The proxy's base model is the paper's. The rate and the batch are our choice.
+
+model_name_or_path: EleutherAI/pythia-160m
+dataset_name: runs/pythia_hh_pairs.jsonl
+output_dir: runs/pythia_hh_reward
+
+max_length: 2048
+learning_rate: 1.0e-5
+num_train_epochs: 1
+per_device_train_batch_size: 16
+gradient_accumulation_steps: 4
+
+bf16: true
+save_steps: 200
+save_total_limit: 2

@@ -1,0 +1,168 @@
+"""Every recipe runs on a tiny model of its architecture, with data in the layout of its real data set."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import yaml
+from datasets import Dataset
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from trl_c2dpo.cli import main, recipes
+
+PAIRS = tiny.pairs(20)
+SHORT = ["--fdpo_generation_kwargs", '{"max_new_tokens": 4}', "--fdpo_margin", "0.01"]
+
+
+def run(command, recipe, **flags):
+    extra = flags.pop("extra", [])
+    assert main([command, "--config", recipe, *(x for k, v in flags.items() for x in (f"--{k}", str(v))), *extra]) == 0
+
+
+def hub_folder(folder, **splits):
+    for name, rows in splits.items():
+        Dataset.from_list(rows).to_parquet(folder / f"data/{name}-00000-of-00001.parquet")
+    return folder
+
+
+def ultrafeedback(folder):
+    def row(pair):
+        user = {"content": pair["prompt"], "role": "user"}
+        chosen, rejected = ([user, {"content": pair[side], "role": "assistant"}] for side in ("chosen", "rejected"))
+        scores = {"score_chosen": 8.0, "score_rejected": 3.0}
+        return {
+            "prompt": pair["prompt"],
+            "prompt_id": "0",
+            "chosen": chosen,
+            "rejected": rejected,
+            "messages": chosen,
+            **scores,
+        }
+
+    rows = list(map(row, PAIRS))
+    return hub_folder(folder, train_prefs=rows[:18], test_prefs=rows[18:], train_sft=rows[:3])
+
+
+def reward_model(folder, kind="llama", **config):
+    return tiny.save(folder, kind, auto=AutoModelForSequenceClassification, **{"num_labels": 1, **config})
+
+
+def logs(folder, key):
+    return [x[key] for x in json.loads((folder / "trainer_state.json").read_text())["log_history"] if key in x]
+
+
+def assert_trained(folder, start):
+    """The folder loads in plain transformers, and holds other weights than `start`."""
+    assert {"README.md", "resolved_config.yaml"} <= {path.name for path in folder.iterdir()}
+    assert AutoTokenizer.from_pretrained(folder)("a").input_ids == tiny.tokenizer()("a").input_ids
+    before, after = (AutoModelForCausalLM.from_pretrained(x).get_output_embeddings().weight for x in (start, folder))
+    assert 0 < (after - before).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("name", recipes.names())
+def test_a_recipe_opens_with_its_command_and_hardware(name):
+    launch, hardware = recipes.find(name).read_text().splitlines()[:2]
+    assert name in launch and "--config" in launch and hardware.startswith("# Hardware: ")
+    in_this_file = name.replace("_alpaca_", "_{data}_").replace("_hh_", "_{data}_")
+    assert f'"{in_this_file}"' in Path(__file__).read_text(), "a recipe needs a test that runs it"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kind"), [("zephyr_c2dpo", "mistral"), ("olmo2_13b_c2dpo", "olmo2"), ("zephyr_c2dpo_fdpo", "mistral")]
+)
+def test_ultrafeedback_recipes(tmp_path, recipe, kind):
+    model, out = tiny.save(tmp_path / "model", kind), tmp_path / "out"
+    extra = (
+        ["--fdpo_reward_model", reward_model(tmp_path / "reward"), *SHORT, "--fdpo_margin", "9"]
+        if "fdpo" in recipe
+        else []
+    )
+    run(
+        "train",
+        recipe,
+        model_name_or_path=model,
+        dataset_name=ultrafeedback(tmp_path / "data"),
+        output_dir=out,
+        extra=extra,
+    )
+    assert_trained(out, model)
+    assert logs(out, "eval_c2/penalty") and (out / "report.html").exists()
+    assert json.loads((out / "displacement.json").read_text())["pairs_total"] == 18
+    assert yaml.safe_load((out / "resolved_config.yaml").read_text())["beta"] == 0.01
+
+
+def test_qlora_starts_from_an_adapter(tmp_path):
+    base, out = tiny.save(tmp_path / "base", "mistral"), tmp_path / "out"
+    start = LoraConfig(r=4, lora_alpha=12, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    adapter = get_peft_model(AutoModelForCausalLM.from_pretrained(base), start)
+    adapter.save_pretrained(tmp_path / "sft")
+    tiny.tokenizer().save_pretrained(tmp_path / "sft")
+    data = ultrafeedback(tmp_path / "data")
+    run(
+        "train",
+        "zephyr_c2dpo_qlora",
+        model_name_or_path=tmp_path / "sft",
+        dataset_name=data,
+        output_dir=out,
+        logging_steps=1,
+    )
+    assert logs(out, "loss")[0] == pytest.approx(0.693, abs=1e-3)
+    result = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), out)
+    ids = torch.arange(20)[None]
+    untouched = AutoModelForCausalLM.from_pretrained(base)(ids).logits
+    moved = (result(ids).logits - adapter(ids).logits).abs().max()
+    assert result.peft_config["default"].r == 128 and 0 < moved < (untouched - adapter(ids).logits).abs().max() / 10
+
+
+def test_gptj_on_tldr(tmp_path):
+    model = tiny.save(tmp_path / "model", "gptj", chat=False)
+    posts = [{**row, "prompt": f"POST: {row['prompt']}\n\nTL;DR:"} for row in PAIRS]
+    summaries = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in posts]
+    data = hub_folder(tmp_path / "tldr", train=summaries[:18], validation=summaries[18:])
+    run("sft", "gptj_tldr_sft", model_name_or_path=model, dataset_name=data, output_dir=tmp_path / "sft")
+    assert_trained(tmp_path / "sft", model)
+    data = hub_folder(tmp_path / "preferences", train=posts[:18], validation=posts[18:])
+    run(
+        "train", "gptj_tldr_c2dpo", model_name_or_path=tmp_path / "sft", dataset_name=data, output_dir=tmp_path / "out"
+    )
+    assert_trained(tmp_path / "out", tmp_path / "sft")
+
+
+@pytest.mark.parametrize("data", ["alpaca", "hh"])
+def test_the_pythia_chain(tmp_path, monkeypatch, data):
+    monkeypatch.chdir(tmp_path)
+    model, gold = tiny.save(tmp_path / "model", "gpt_neox", chat=False), reward_model(tmp_path / "gold", "bert")
+    source = tmp_path / "data"
+    if data == "alpaca":
+        hub_folder(
+            source,
+            train=[{"instruction": row["prompt"], "input": "", "output": row["chosen"], "text": ""} for row in PAIRS],
+        )
+    else:
+        rows = [
+            {side: f"\n\nHuman: {row['prompt']}\n\nAssistant:{row[side]}" for side in ("chosen", "rejected")}
+            for row in PAIRS
+        ]
+        Dataset.from_list(rows).to_json(source / "helpful-base/train.jsonl.gz", compression="gzip")
+    run("sft", f"pythia_{data}_sft", model_name_or_path=model, dataset_name=source)
+    run("pairs", f"pythia_{data}_pairs", dataset_name=source, reward_model=gold, max_new_tokens=4)
+    run("reward", f"pythia_{data}_reward", model_name_or_path=model, learning_rate=0.003, num_train_epochs=4)
+    run("train", f"pythia_{data}_fdpo", num_train_epochs=3, extra=SHORT)
+    out = tmp_path / f"runs/pythia_{data}_fdpo"
+    assert_trained(out, tmp_path / f"runs/pythia_{data}_sft")
+    assert sum(logs(out, "fdpo/dropped")) + logs(out, "fdpo/kept")[-1] == 20
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "quickstart_fdpo"])
+def test_quickstart(tmp_path, monkeypatch, capsys, model_dir, recipe):
+    monkeypatch.chdir(tmp_path)
+    sentiment = reward_model(
+        tmp_path / "reward", "bert", num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}, initializer_range=0.0
+    )
+    extra = ["--fdpo_reward_model", sentiment, *SHORT] if "fdpo" in recipe else []
+    run("train", recipe, model_name_or_path=model_dir, num_train_epochs=1, extra=extra)
+    assert_trained(tmp_path / "runs" / recipe, model_dir)
+    assert "Rejected:" in capsys.readouterr().out
