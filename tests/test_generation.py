@@ -195,13 +195,13 @@ def test_batches_are_sized_to_free_memory(monkeypatch):
 
 def test_training_state_is_left_alone():
     model = lively(attention_dropout=0.5).train()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     model.model.norm.eval()
     modes, config = [m.training for m in model.modules()], copy.deepcopy(model.generation_config)
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
     samples = sample(model, TOKENIZER, prompts(), range(10))
     assert [m.training for m in model.modules()] == modes
-    assert model.is_gradient_checkpointing and model.generation_config == config
+    assert model.is_activation_checkpointing and model.generation_config == config
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[1]
     assert (np.random.get_state()[1] == states[2]).all()
     assert samples == sample(lively(), TOKENIZER, prompts(), range(10))

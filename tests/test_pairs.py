@@ -88,6 +88,21 @@ def test_conversations_get_assistant_replies(tmp_path, argv):
     assert roles == [["user", "assistant"]] * 2
 
 
+def test_the_model_sees_a_rows_template_options(tmp_path, argv):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{{ mood }}" + tiny.CHAT_TEMPLATE
+    tiny.model(initializer_range=0.3).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    pairs = []
+    for mood in ("calm and kind", "cross"):
+        row = {"prompt": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": {"mood": mood}}
+        flags = ["--dataset_name", write(tmp_path / "chat.jsonl", [row]), "--model_name_or_path", tmp_path / "model"]
+        assert main(argv(*flags, "--overwrite")) == 0
+        pairs += read(tmp_path / "pairs.jsonl")
+        assert row.items() <= pairs[-1].items()
+    assert pairs[0]["chosen"] != pairs[1]["chosen"]
+
+
 def test_scored_lists_become_pairs(tmp_path):
     rows = [{"prompt": f"{i}:", "responses": list("abcd"), "scores": [2, 7, 7, 1]} for i in range(40)]
     source = write(tmp_path / "lists.jsonl", [*rows, {"prompt": "tied", "responses": ["a", "b"], "scores": [3, 3]}])

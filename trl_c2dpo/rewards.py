@@ -84,6 +84,10 @@ class _Classifier:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, label: str | int | None) -> None:
         if not hasattr(model, "config") or model.can_generate():
             raise InputError(f"A reward model must be a sequence classifier, not a `{type(model).__name__}`.")
+        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+            raise InputError(
+                "ZeRO-3 partitioned this reward model as it was loaded. Pass its Hub id or folder instead."
+            )
         self.model = model
         self.input = RewardInput(tokenizer, models.position_limit(model.config))
         self.output = _output_index(model.config.id2label, label)

@@ -18,7 +18,7 @@ from .. import data, files, models, ranks
 from ..errors import InputError, RunError
 from ..generation import check_generation_kwargs
 from ..rewards import Reward
-from .making import Order, PairMaker, plan
+from .making import PROMPT_COLUMNS, Order, PairMaker, plan
 from .saved import SavedPairs
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ Row = dict[str, Any]
 CPU_SAMPLES_PER_SAVE = 512
 ACCELERATOR_SAMPLES_PER_SAVE = 8192
 _GENERATION = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p")
-_PAIR_COLUMNS = ("prompt", "chosen", "rejected", "score_chosen", "score_rejected")
+_PAIR_COLUMNS = (*PROMPT_COLUMNS, "chosen", "rejected", "score_chosen", "score_rejected")
 
 
 @dataclass

@@ -8,8 +8,12 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from .. import data
+from ..data.tokens import template_options
 from ..generation import as_reply, sample, seed_for
 from ..rewards import Reward
+
+# What the model is shown. A pair keeps these columns of its source.
+PROMPT_COLUMNS = ("prompt", "tools", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,10 @@ class PairMaker:
 
     def _replies(self, orders: Sequence[Order]) -> list[list[tuple[Any, bool]]]:
         """Each order's candidates, each with whether it was cut off. Blank samples are left out."""
-        prompts = data.encode_prompts(self.tokenizer, [order.row["prompt"] for order in orders])
+        prompts = [
+            data.encode_prompts(self.tokenizer, [order.row["prompt"]], **template_options(order.row))[0]
+            for order in orders
+        ]
         draws = [(i, n) for i, order in enumerate(orders) for n in range(order.samples)]
         seeds = [seed_for(self.seed, orders[i].row["source_row"], n) for i, n in draws]
         samples = sample(self.model, self.tokenizer, [prompts[i] for i, _ in draws], seeds, self.generation_kwargs)
@@ -78,7 +85,7 @@ class PairMaker:
             return None
         chosen, rejected = picked
         return {
-            "prompt": order.row["prompt"],
+            **{name: order.row[name] for name in PROMPT_COLUMNS if name in order.row},
             "chosen": texts[chosen],
             "rejected": texts[rejected],
             "score_chosen": scores[chosen],
