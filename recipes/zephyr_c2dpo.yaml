@@ -1,5 +1,5 @@
 # accelerate launch scripts/train.py --config recipes/zephyr_c2dpo.yaml
-# Hardware: 8 GPUs of 80 GB. A step has 128 pairs on 8 GPUs; on fewer, raise gradient_accumulation_steps.
+# Hardware: 8 GPUs of 80 GB, for 128 pairs a step. On 4, double gradient_accumulation_steps.
 #
 # The C2-DPO paper gives the model, the data and lambda. Beta, the rate and the batch are the alignment handbook's.
 

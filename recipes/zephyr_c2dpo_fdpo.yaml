@@ -1,5 +1,5 @@
 # accelerate launch scripts/train.py --config recipes/zephyr_c2dpo_fdpo.yaml
-# Hardware: 8 GPUs of 80 GB. A step has 128 pairs on 8 GPUs; on fewer, raise gradient_accumulation_steps.
+# Hardware: 8 GPUs of 80 GB, for 128 pairs a step. On 4, double gradient_accumulation_steps.
 #
 # zephyr_c2dpo with the filter. Neither paper combines the two, so the reward model and the two epochs are our choice.
 # The run begins by reporting how well this reward agrees with UltraFeedback's labels.

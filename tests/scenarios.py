@@ -1,4 +1,4 @@
-"""Runs that must come out the same on one process and on two. As a script: `scenarios.py ddp|zero3 FOLDER` is a rank."""
+"""Runs that must come out the same on one process and on two. `scenarios.py ddp|zero3 FOLDER` is one rank."""
 
 import json
 import sys

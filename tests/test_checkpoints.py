@@ -53,7 +53,7 @@ def test_a_full_disk_during_a_save_loses_nothing(tmp_path, monkeypatch):
         return write(path, *args)
 
     write = checkpoints.write_json
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Could not save.*No space"):
         patch.setattr(checkpoints, "write_json", full)
         run(tmp_path, save_total_limit=1).train()
     assert checkpoints.last_complete(tmp_path).name == "checkpoint-2"

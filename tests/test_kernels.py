@@ -81,7 +81,7 @@ def test_regrouping_keeps_every_pair_with_its_weight(seed):
 @pytest.mark.parametrize("kind", sorted(PACKED_MODEL_TYPES))
 def test_the_bound_on_activations_holds(kind):
     trainer = ours(tiny.model(kind, intermediate_size=128), activation_checkpointing=False)
-    layer, saved = trainer.forward.layers[0], {}
+    layer, saved = trainer.token_forward.layers[0], {}
     weights = {p.untyped_storage().data_ptr() for p in layer.parameters()}
 
     def record(tensor):
@@ -92,9 +92,9 @@ def test_the_bound_on_activations_holds(kind):
     hooks = torch.autograd.graph.saved_tensors_hooks(record, lambda x: x)
     layer.register_forward_pre_hook(lambda *_: hooks.__enter__())
     layer.register_forward_hook(lambda *_: hooks.__exit__())
-    batch = trainer.collate(list(trainer.train_dataset))
+    batch = trainer.collate_like_loader(list(trainer.train_dataset))
     layout, _ = trainer.look_up(batch)
-    trainer.forward(trainer.model.train(), batch, layout)
+    trainer.token_forward(trainer.model.train(), batch, layout)
     assert 0 < sum(saved.values()) <= activation_bytes(layer)[1] * layout.input_ids.numel()
 
 
@@ -115,7 +115,7 @@ def test_layers_are_recomputed_as_memory_or_the_user_requires(settings, recomput
         for n in range(4)
     ]
     mine = trained(ours(rows=rows, c2_lambda=0, **settings))
-    assert [layer.gradient_checkpointing for layer in mine.forward.layers] == recomputed
+    assert [layer.gradient_checkpointing for layer in mine.token_forward.layers] == recomputed
     assert_same_run(mine, trained(stock(rows=rows)))
 
 

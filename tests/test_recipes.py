@@ -160,7 +160,7 @@ def test_the_pythia_chain(tmp_path, monkeypatch, data):
 def test_quickstart(tmp_path, monkeypatch, capsys, model_dir, recipe):
     monkeypatch.chdir(tmp_path)
     sentiment = reward_model(
-        tmp_path / "reward", "bert", num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}, initializer_range=0.0
+        tmp_path / "reward", "bert", num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}, seed=1
     )
     extra = ["--fdpo_reward_model", sentiment, *SHORT] if "fdpo" in recipe else []
     run("train", recipe, model_name_or_path=model_dir, num_train_epochs=1, extra=extra)

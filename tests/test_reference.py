@@ -11,7 +11,8 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from training import assert_same_run, killed, logged, ours, stock, trained, weights
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from trl import SyncRefModelCallback
 
 from trl_c2dpo.errors import InputError
 from trl_c2dpo.reference import Reference
@@ -67,6 +68,21 @@ def test_lora_that_trains_the_base_biases():
     assert_same_run(
         mine, trained(stock(tiny.model("gpt_neox"), trainer={**adapter, "ref_model": tiny.model("gpt_neox")}))
     )
+
+
+def test_lora_that_trains_the_base_biases_of_a_saved_or_wrapped_model(tmp_path):
+    folder, config = tiny.save(tmp_path, "gpt_neox"), LoraConfig(target_modules="all-linear", bias="all")
+    for model, extras in ((folder, {"peft_config": config}), (get_peft_model(tiny.model("gpt_neox"), config), {})):
+        reference = trained(ours(model, trainer=extras)).ref_model
+        torch.testing.assert_close(reference.state_dict(), tiny.model("gpt_neox").state_dict())
+
+
+def test_a_reference_that_a_callback_updates_is_not_cached():
+    settings = {"num_train_epochs": 2, "ref_model_sync_steps": 2}
+    mine = ours(c2_lambda=0, **settings)
+    mine.add_callback(SyncRefModelCallback(mine.ref_model, mine.accelerator))
+    assert_same_run(trained(mine), trained(stock(sync_ref_model=True, **settings)))
+    assert_same_run(trained(ours(c2_lambda=0)), trained(stock()))
 
 
 def test_each_pair_that_is_used_is_computed_once(computed):
@@ -170,6 +186,22 @@ def test_resuming_an_adapter_on_another_base_is_refused(tmp_path):
     killed(ours(None, None, tmp_path, adapter, **SAVING), step=3)
     with pytest.raises(InputError, match="another reference"):
         ours(tiny.model(seed=1), None, tmp_path, adapter, **SAVING).train(resume_from_checkpoint=True)
+
+
+def test_qlora_in_bf16_moves_every_weight_and_resumes(tmp_path):
+    folder = tiny.save(tmp_path / "model", "gpt_neox")
+
+    def run(output_dir):
+        quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+        extras = {"peft_config": LoraConfig(target_modules="all-linear"), "quantization_config": quantization}
+        settings = {"bf16": True, "optim": "adamw_torch", "learning_rate": 5e-6, "precompute_ref_log_probs": True}
+        return ours(folder, None, output_dir, extras, **settings, **SAVING)
+
+    killed(run(tmp_path / "run"), step=3)
+    resumed = trained(run(tmp_path / "run"), resume_from_checkpoint=True)
+    start = weights(whole := run(None))
+    torch.testing.assert_close(weights(resumed), weights(trained(whole)), atol=0, rtol=0)
+    assert all((start[name] != p).float().mean() > 0.5 for name, p in weights(whole).items())
 
 
 def test_checkpoints_share_one_copy_of_the_reference(tmp_path):

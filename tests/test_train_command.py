@@ -38,7 +38,8 @@ def settings(tmp_path, text, *flags):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_type_it(tmp_path, encoding):
-    text = "learning_rate: 5e-7\r\nsave_strategy: no\r\npack_pairs: false\r\nloss_type: ipo\r\nbeta: 1\r\nrun_name: 2024\r\nmax_length: 9\r\nbf16: no\r\n"
+    text = "learning_rate: 5e-7\r\nsave_strategy: no\r\npack_pairs: false\r\nloss_type: ipo\r\n"
+    text += "beta: 1\r\nrun_name: 2024\r\nmax_length: 9\r\nbf16: no\r\n"
     args = settings(tmp_path, text.encode(encoding), "--c2_lambda", "0", "--max_length", "none").args
     got = args.learning_rate, args.save_strategy, args.pack_pairs, args.loss_type, args.run_name, args.max_length
     assert got == (5e-7, "no", False, ["ipo"], "2024", None) and args.c2_lambda == 0
@@ -80,7 +81,14 @@ def test_errors_have_no_traceback(tmp_path, capsys, flags):
 
 
 def test_help_loads_no_library():
-    code = "from trl_c2dpo.cli import *\nimport sys\nfor c in COMMANDS:\n try: main([c, '--help'])\n except SystemExit as e: assert not e.code\nassert not {'torch', 'transformers', 'datasets'} & set(sys.modules)"
+    code = """
+import contextlib, sys
+from trl_c2dpo.cli import COMMANDS, main
+for command in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert not {"torch", "transformers", "datasets"} & set(sys.modules)
+"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
@@ -129,19 +137,48 @@ def test_the_zephyr_recipe_under_a_bare_accelerate_launch(tmp_path, flags):
     assert (tmp_path / "model.safetensors").exists()
 
 
-def test_zero3_with_no_launcher(tmp_path, flags):
+def test_zero3_in_bf16_with_no_launcher(tmp_path, flags):
     """What a machine with one GPU does."""
-    command = [
-        sys.executable,
-        ROOT / "scripts/train.py",
-        "--config",
-        "zephyr_c2dpo",
-        "--deepspeed",
-        ROOT / "recipes/zero3.json",
-    ]
-    done = subprocess.run([*command, *flags, "--output_dir", tmp_path], capture_output=True, text=True)
+    command = [sys.executable, ROOT / "scripts/train.py", "--config", "zephyr_c2dpo", "--use_cpu", "--bf16", *flags]
+    command += ["--deepspeed", ROOT / "recipes/zero3.json", "--logging_steps", "1", "--output_dir", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert len(list(tmp_path.glob("checkpoint-3/global_step3/*optim_states.pt"))) == 1
+    assert load_file(tmp_path / "model.safetensors")["lm_head.weight"].dtype == torch.bfloat16
+    first = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"][0]
+    assert first["c2/penalty"] / 2e-4 < 1e-3  # a reference rounded to bf16 would give about 0.05
+
+
+@pytest.mark.parametrize(
+    ("text", "variables", "spreads"),
+    [
+        ("beta: 1", {}, True),
+        ("use_cpu: true", {}, False),
+        ("model_init_kwargs: {device_map: auto}", {}, False),
+        ("beta: 1", {"ACCELERATE_MIXED_PRECISION": "no"}, False),
+    ],
+)
+def test_several_gpus_get_a_process_each_unless_the_user_said_otherwise(
+    tmp_path, monkeypatch, text, variables, spreads
+):
+    started = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(os, "execv", lambda program, argv: started.append(argv))
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    settings(tmp_path, text)
+    assert [argv[-len(NEEDED) :] for argv in started] == [NEEDED] * spreads
+
+
+def test_a_run_begun_from_a_checkpoint_goes_on_from_its_own(tmp_path, flags, caplog):
+    command = ["train", *flags, "--max_steps", "4", "--save_steps", "1", "--write_report", "false"]
+    assert main([*command, "--output_dir", str(tmp_path / "a")]) == 0
+    command += ["--resume_from_checkpoint", str(tmp_path / "a/checkpoint-1"), "--output_dir", str(tmp_path / "b")]
+    assert main(command) == 0
+    (tmp_path / "b/train_results.json").unlink()
+    assert main(command) == 0 and f"Resuming from {tmp_path}/b/checkpoint-4" in caplog.text
+    assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
 
 def test_a_zero3_rank_is_killed_and_the_same_command_finishes_the_run(tmp_path, flags):

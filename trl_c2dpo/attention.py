@@ -40,9 +40,17 @@ def by_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale:
 
 def in_one_call(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float | None, window: int) -> Tensor:
     """`by_segment` as one flash kernel, whose causal mask is aligned to the last key."""
-    offsets = (x.to(query.device) for x in (layout.query_offsets, layout.key_offsets))
-    longest = max(layout.query_lengths), max(layout.key_lengths)
-    output = varlen_attn(query, key, value, *offsets, *longest, scale=scale, window_size=(window - 1, 0))  # type: ignore[call-arg]
+    output = varlen_attn(
+        query,
+        key,
+        value,
+        layout.query_offsets.to(query.device),
+        layout.key_offsets.to(query.device),
+        max(layout.query_lengths),
+        max(layout.key_lengths),
+        scale=scale,
+        window_size=(window - 1, 0),
+    )
     assert isinstance(output, Tensor)
     return output
 

@@ -13,9 +13,10 @@ import filelock
 import numpy as np
 import pyarrow as pa
 import xxhash
+from safetensors import SafetensorError
 
 from . import ranks
-from .errors import InputError
+from .errors import InputError, RunError
 from .files import read_json, write_json
 
 logger = logging.getLogger(__name__)
@@ -77,17 +78,31 @@ def writing(folder: Path, writes: bool) -> Iterator[dict[str, Any]]:
             (folder / STARTED).unlink(missing_ok=True)
 
     record: dict[str, Any] = {}
-    ranks.on_each(begin)
-    yield record
-    ranks.gather(None)
-    ranks.on_each(finish)
+    with saving_to(folder):
+        ranks.on_each(begin)
+        yield record
+        ranks.gather(None)
+        ranks.on_each(finish)
+
+
+@contextlib.contextmanager
+def saving_to(folder: Path) -> Iterator[None]:
+    """Explain a failed save. On a full disk, torch speaks of an unexpected position in a file."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        free = shutil.disk_usage(folder.parent).free / 1e9
+        raise RunError(
+            f"Could not save {folder}, on a disk with {free:.1f} GB free: {error}\nEarlier checkpoints are "
+            "untouched, so the run can be resumed."
+        ) from error
 
 
 def why_not_resumable(folder: Path) -> str | None:
     """Also judges the checkpoints of a stock TRL run, which have no record."""
     if not folder.is_dir():
         return "it does not exist"
-    if (folder / STARTED).exists() or not (folder / "trainer_state.json").exists():
+    if not was_finished(folder):
         return "its save was cut short"
     for name, size in (read_record(folder) or {"files": {}})["files"].items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
@@ -96,6 +111,13 @@ def why_not_resumable(folder: Path) -> str | None:
         return "it has no optimizer state (was it saved with `save_only_model`?)"
     states = list(folder.glob("rng_state*.pth"))
     return None if states and all(map(zipfile.is_zipfile, states)) else "its random state is missing or cut short"
+
+
+def was_finished(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / "trainer_state.json").read_bytes())) and not (folder / STARTED).exists()
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

@@ -1,12 +1,12 @@
 """One forward pass for per-token log-probabilities, packed where that is known to be exact and padded elsewhere."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model
-from torch import nn
+from torch import Tensor, nn
 
 from . import attention
 from .batches import REFERENCE, SCORES, SLOTS, Batch
@@ -31,11 +31,12 @@ class Forward:
     def __call__(self, wrapped: Any, batch: Batch, layout: Layout | None, **options: Any) -> Any:
         """Per-token outputs, `[rows, width - 1]` whichever way they were computed."""
         options.update(use_cache=False, fused_lm_head=True)
-        with fast_head(batch["input_ids"].device):
+        device = batch["input_ids"].device  # with a `device_map`, the outputs are on another
+        with fast_head(device):
             if layout is None:
                 labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORED)
                 inputs = {key: value for key, value in batch.items() if key not in NOT_FOR_THE_MODEL}
-                return wrapped(**{**inputs, **options}, labels=labels)
+                return per_token(wrapped(**{**inputs, **options}, labels=labels), device, lambda x: x)
             with using_attention(attention.NAME, self.config, self.layers):
                 outputs = wrapped(
                     input_ids=layout.input_ids,
@@ -45,12 +46,13 @@ class Forward:
                     layout=layout,
                     **options,
                 )
-        return per_token(outputs, lambda x: x[0][layout.unpack.to(x.device)])
+        return per_token(outputs, device, lambda x: x[0][layout.unpack])
 
 
-def per_token(outputs: Any, change: Any) -> Any:
-    """`outputs` with `change` applied to each per-token field."""
-    return type(outputs)(**{name: change(x) if x.dim() == 2 else x for name, x in outputs.items()})
+def per_token(outputs: Any, device: torch.device, change: Callable[[Tensor], Tensor]) -> Any:
+    """`outputs` on `device`, with `change` applied to each per-token field."""
+    moved = {name: x.to(device) for name, x in outputs.items()}
+    return type(outputs)(**{name: change(x) if x.dim() == 2 else x for name, x in moved.items()})
 
 
 def why_not_packed(model: Any, training: bool) -> str | None:
@@ -67,7 +69,7 @@ def why_not_packed(model: Any, training: bool) -> str | None:
         return "the model's attention is not the ordinary causal kind"
     if depends_on_batch(model):
         return "the model's rotary embedding changes with the length of the batch"
-    if training and (any(dropout_rates(model).values()) or getattr(config, "router_jitter_noise", 0)):
+    if training and (any(dropout_rates(model).values()) or getattr(config, "router_jitter_noise", None)):
         return "a shared prompt would share its dropout or router noise"
     return None
 

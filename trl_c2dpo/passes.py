@@ -25,13 +25,28 @@ def per_row(
     """`measure` each of `rows`, in batches that the ranks share. All make equally many calls, for ZeRO-3."""
     chunks = [list(rows[start : start + size]) for start in range(0, len(rows), size)]
     chunks += [chunks[0][:1]] * (-len(chunks) % ranks.world_size())
-    mine, found = chunks[ranks.rank() :: ranks.world_size()], {}
+    mine = chunks[ranks.rank() :: ranks.world_size()]
+    found: dict[int, list[float]] = {}
     with progress(title, sum(map(len, mine))) as bar:
         for chunk in mine:
-            found.update(zip(chunk, measure(trainer.collate([dataset[row] for row in chunk])).tolist(), strict=True))
+            found.update(
+                zip(chunk, measure(trainer.collate_like_loader([dataset[row] for row in chunk])).tolist(), strict=True)
+            )
             bar.update(len(chunk))
     found = {row: values for share in ranks.gather(found) for row, values in share.items()}
     return [found[row] for row in rows]
+
+
+def precompute_all(trainer: Any) -> None:
+    args, held_out = trainer.args, trainer.eval_dataset
+    if not trainer.precompute_ref_logps:
+        return
+    size = args.precompute_ref_batch_size or args.per_device_train_batch_size * (4 if trainer.packs else 1)
+    trainer.train_dataset = with_reference_columns(trainer, trainer.train_dataset, "train", size)
+    if isinstance(held_out, dict):
+        trainer.eval_dataset = {name: with_reference_columns(trainer, x, name, size) for name, x in held_out.items()}
+    elif held_out is not None:
+        trainer.eval_dataset = with_reference_columns(trainer, held_out, "eval", size)
 
 
 def with_reference_columns(trainer: Any, dataset: Any, name: str, size: int) -> Any:
@@ -39,10 +54,16 @@ def with_reference_columns(trainer: Any, dataset: Any, name: str, size: int) -> 
     if trainer.has_images or not hasattr(dataset, "num_rows"):
         what = "vision datasets" if trainer.has_images else "an `IterableDataset`"
         raise InputError(f"`precompute_ref_log_probs=True` is not supported for {what}. Turn it off.")
+    if trainer.ref_model is None and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        return dataset  # an adapter's reference takes no memory, and cannot run until the policy is wrapped
+
+    def reference(batch: Batch) -> Tensor:
+        return trainer.look_up(batch, for_policy=False)[1]
+
     dataset = dataset.remove_columns([column for column in REFERENCE if column in dataset.column_names])
-    values = per_row(trainer, dataset, range(len(dataset)), size, trainer.reference_for, f"Reference ({name})")
-    trainer.reference.flush()
-    trainer.reference.park()
+    values = per_row(trainer, dataset, range(len(dataset)), size, reference, f"Reference ({name})")
+    trainer.frozen_reference.flush()
+    trainer.frozen_reference.park()
     for n, column in enumerate(REFERENCE):
         dataset = dataset.add_column(column, [row[n] for row in values])
     return dataset
@@ -52,8 +73,8 @@ def reference_of_samples(trainer: Any, prompts: list[list[int]], replies: list[l
     """The reference's log-probabilities of sampled replies. Every rank passes, and gets, the whole list."""
     groups = [Group.of_sample(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
     budget = 2 * trainer.args.per_device_eval_batch_size * max((len(group.ids[0]) for group in groups), default=1)
-    parts = fit(groups[ranks.rank() :: ranks.world_size()], budget // (1 if trainer.reference.packs else 2))
-    results = trainer.reference.of_groups(parts, plain=True)
+    parts = fit(groups[ranks.rank() :: ranks.world_size()], budget // (1 if trainer.frozen_reference.packs else 2))
+    results = trainer.frozen_reference.of_groups(parts, plain=True)
     found = {
         group: row[0]
         for part, x in zip(parts, results, strict=True)
@@ -72,12 +93,12 @@ def write_displacement(trainer: Any, rows: Sequence[int], path: Path) -> None:
     def log_ratios(batch: Batch) -> Tensor:
         layout, reference = trainer.look_up(batch)
         with trainer.accelerator.autocast():
-            outputs = trainer.forward(trainer.model, batch, layout)
+            outputs = trainer.token_forward(trainer.model, batch, layout)
         return reply_log_probs(outputs.log_probs, batch, trainer.ld_alpha) - reference
 
     with inference(trainer.model):
         ratios = per_row(trainer, dataset, rows, args.train_batch_size, log_ratios, "Displacement") if rows else []
-    trainer.reference.flush()
+    trainer.frozen_reference.flush()
     if args.should_save:
         pairs = []
         for row, (chosen, rejected, *_) in zip(rows, ratios, strict=True):

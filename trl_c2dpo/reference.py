@@ -15,7 +15,7 @@ from .batches import Batch, Group, batch_of, reply_log_probs
 from .errors import InputError
 from .files import link_or_copy
 from .forward import Forward, depends_on_batch, why_not_packed
-from .internals.weights import duplicate, is_sharded, use_adapter
+from .internals.weights import create_model_from_path, duplicate, is_sharded, local_part, use_adapter
 from .packing import Layout, pack
 from .reference_cache import ReferenceCache, keys_of
 from .reference_weights import ADAPTER
@@ -26,12 +26,19 @@ WEIGHTS_FILE, VALUES_FILE = "reference.safetensors", "reference_log_probs.npz"
 FILLER = Group.of_sample([0], [0])  # for a rank with nothing to do, while others need its shards
 
 
-def copy_if_needed(model: Any, peft_config: Any) -> Any:
+def copy_if_needed(model: Any, peft_config: Any, loading: dict[str, Any]) -> Any:
     """The reference for a model in memory. TRL would reload it from its path, which may hold other weights or none."""
-    if isinstance(model, str) or is_peft_model(model):
-        return None
+    adapters = [peft_config] if peft_config else []
+    if not isinstance(model, str) and is_peft_model(model):
+        adapters = list(model.peft_config.values())
     # Switching an adapter off gives the base model back, unless the base model's biases are trained too.
-    return duplicate(model) if peft_config is None or getattr(peft_config, "bias", "none") != "none" else None
+    if adapters and all(getattr(adapter, "bias", "none") == "none" for adapter in adapters):
+        return None
+    if isinstance(model, str):
+        return (
+            create_model_from_path(model, **{"device_map": None, **loading}) if adapters else None
+        )  # with no adapter, TRL loads it
+    return duplicate(model).merge_and_unload() if is_peft_model(model) else duplicate(model)
 
 
 class Reference:
@@ -46,7 +53,7 @@ class Reference:
         self.forward = Forward(self.model)
         self.packs = self.args.pack_pairs is not False and why_not_packed(self.model, training=False) is None
         self.pad_token_id = trainer.text_tokenizer.pad_token_id
-        parameters = list(self.model.parameters())
+        self.parameters = parameters = list(self.model.parameters())
         # FSDP, tensor parallelism and offloading hide the weights from us, so their reference runs as in TRL.
         self.readable = not trainer.is_fsdp_enabled and not any(
             p.is_meta or hasattr(p, "to_local") for p in parameters
@@ -57,11 +64,13 @@ class Reference:
         self.fingerprint: str | None = None
         self.cache: ReferenceCache | None = None
         self.saved_weights: Path | None = None
+        self.identify()
 
     def identify(self) -> None:
         """Hash the weights as they are now, and open the cache that belongs to them."""
         if not self.readable or self.args.sync_ref_model:
             return
+        self.glimpsed = self.glimpse()
         found = ranks.gather(reference_weights.fingerprint(self.model))
         if len(set(found)) > 1:
             raise InputError(
@@ -71,8 +80,20 @@ class Reference:
         if found[0] != self.fingerprint:
             self.fingerprint, self.saved_weights = found[0], None
             precision = f"{self.accelerator.mixed_precision} {torch.get_float32_matmul_precision()}"
+            if self.args.deepspeed_plugin and self.accelerator.mixed_precision != "no":
+                precision += " throughout"  # DeepSpeed casts the weights, where autocast leaves them
             identity = reference_weights.cache_identity(found[0], precision)
             self.cache = None if depends_on_batch(self.model) else ReferenceCache(identity)
+
+    def glimpse(self) -> Tensor:
+        """A few of a separate reference's weights: enough to notice a callback that updates it during the run."""
+        parts = [local_part(p).flatten()[:16] for p in self.parameters[:: len(self.parameters) // 32 + 1]]
+        return torch.zeros(0) if self.is_policy else torch.cat([part.float().cpu() for part in parts]).nan_to_num()
+
+    def forget_if_changed(self) -> None:
+        if self.fingerprint and any(ranks.gather(not self.glimpse().equal(self.glimpsed))):
+            logger.info("The reference changes during the run, so its log-probs are no longer cached.")
+            self.fingerprint = self.cache = None
 
     @contextlib.contextmanager
     def active(self, switch_adapter: bool = True) -> Iterator[None]:
@@ -104,6 +125,7 @@ class Reference:
 
         `plain` is for sequences that will not come again, and that `ld_alpha` does not apply to.
         """
+        self.forget_if_changed()
         ld_alpha = None if plain else self.args.ld_alpha
         known = self.cache.values if self.cache and not plain else {}
         keys = {group: keys_of(group, ld_alpha) for groups in bins for group in groups}
@@ -136,6 +158,7 @@ class Reference:
 
     def save(self, checkpoint: Path) -> dict[str, Any]:
         """Put the reference in a checkpoint, and return what `restore` needs beside the files."""
+        self.forget_if_changed()
         tensors = reference_weights.own_tensors(self.model, self.is_policy) if self.readable else {}
         writes, path = self.args.should_save, checkpoint / WEIGHTS_FILE
         earlier = self.saved_weights if self.fingerprint else None

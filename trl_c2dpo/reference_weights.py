@@ -37,14 +37,17 @@ def fingerprint(model: Any) -> str:
     trained = set(model.peft_config) - {ADAPTER} if is_peft_model(model) else set()
     if trained and (frozen := model.peft_config.get(ADAPTER)):
         config[ADAPTER] = [getattr(frozen, name, None) for name in ("lora_alpha", "use_rslora", "alpha_pattern")]
+    # bitsandbytes casts a layer's bias on its first call, which must not change the hash.
+    used_as = {id(layer.bias): layer.compute_dtype for layer in model.modules() if hasattr(layer, "quant_storage")}
     digests = []
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if not trained & set(name.split(".")):
             # The same base model has the same names under any adapter.
             name = name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", "")
-            scales = getattr(getattr(tensor, "quant_state", None), "absmax", getattr(tensor, "SCB", None))
+            scales = getattr(getattr(tensor, "quant_state", None), "absmax", None)
             with whole([tensor]):
-                digests.append((name, digest(tensor), None if scales is None else digest(scales)))
+                value = tensor.data.to(used_as.get(id(tensor)) or tensor.dtype)
+                digests.append((name, digest(value), None if scales is None else digest(scales)))
     return xxhash.xxh3_128_hexdigest(json.dumps([config, sorted(digests)], sort_keys=True, default=str).encode())
 
 

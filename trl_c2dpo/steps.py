@@ -37,7 +37,7 @@ class RegroupedStep:
         self.tokens = sum(len(ids) for bin in bins for group in bin.groups for ids in group.ids)
         mine, device = bins[ranks.rank() :: ranks.world_size()], trainer.accelerator.device
         self.planned = []
-        for bin, reference in zip(mine, trainer.reference.of_groups([bin.groups for bin in mine]), strict=True):
+        for bin, reference in zip(mine, trainer.frozen_reference.of_groups([bin.groups for bin in mine]), strict=True):
             batch = batch_of(bin.groups, pad_token_id=0)
             layout = pack(bin.groups, batch["input_ids"].size(1), device)
             self.planned.append(

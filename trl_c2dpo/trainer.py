@@ -16,20 +16,21 @@ from . import checkpoints, data, passes, ranks
 from .batches import REFERENCE, SCORES, SLOTS, TOKENS, Batch, Group, groups_of, slots_of
 from .collators import ListCollator, ScoredPairCollator
 from .config import C2DPOConfig, adopt
-from .errors import InputError, RunError
+from .errors import InputError
 from .evaluation.tracking import Tracker
 from .filtering.callback import FilteredDPOCallback
 from .filtering.epochs import FilteredEpochs
 from .forward import Forward, configured_dropout_off, disable_dropout, per_token, why_not_packed
 from .internals import overridden
 from .internals.trainer import HookedDPOTrainer
-from .internals.weights import keep_4bit_trainable, local_part, whole_model
+from .internals.weights import keep_qlora_trainable, whole_model
 from .losses import NEED_SCORES
 from .objective import complete_loss, split_terms
 from .packing import Layout, pack
 from .recomputation import Recomputation
 from .reference import Reference, copy_if_needed
 from .report import verdict, write_report
+from .safeguards import Safeguards
 from .steps import DEPEND_ON_MICRO_BATCH, PLANNED, RegroupedStep
 
 logger = logging.getLogger(__name__)
@@ -73,18 +74,20 @@ class C2DPOTrainer(HookedDPOTrainer):
         if args.fdpo_reward_model:
             callbacks.append(FilteredDPOCallback.from_config(args))
         gold = args.eval_gold_reward_model
-        self.tracker = Tracker(gold, args.eval_generation_kwargs, args.eval_gold_reward_label) if gold else None
+        sampling: Any = args.eval_generation_kwargs
+        self.gold_tracker = Tracker(gold, sampling, args.eval_gold_reward_label) if gold else None
         self.wrap_collator: Any = ScoredPairCollator if NEED_SCORES & set(args.loss_type) else None
         if "plackett_luce" in args.loss_type:
             self.wrap_collator = ListCollator
-        self.filter: FilteredEpochs | None = None
-        self.step: RegroupedStep | None = None
+        self.filtered_epochs: FilteredEpochs | None = None
+        self.regrouped_step: RegroupedStep | None = None
         self.recomputation: Recomputation | None = None
         self.known_reference: Reference | None = None
-        self.non_finite: Tensor | None = None
 
         if ref_model is None:
-            ref_model = copy_if_needed(model, peft_config)
+            loading = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+            loading.update({"quantization_config": quantization_config} if quantization_config else {})
+            ref_model = copy_if_needed(model, peft_config, loading)
         # TRL's precomputation keeps no reference, and its check of f-divergences knows cDPO by its old name.
         losses = ["sigmoid" if name == "cdpo" else name for name in args.loss_type]
         with overridden(args, precompute_ref_log_probs=False, loss_type=losses):
@@ -109,13 +112,13 @@ class C2DPOTrainer(HookedDPOTrainer):
             self.data_collator: Callable = self.wrap_collator(self.data_collator)
         if args.disable_dropout:
             disable_dropout(self.model)
-        keep_4bit_trainable(self.model)
-        self.forward = Forward(self.model)
+        keep_qlora_trainable(self)
+        self.token_forward, self.safeguards = Forward(self.model), Safeguards(self)
         self.packs = args.pack_pairs is not False
         if self.packs and (reason := self.why_not_packed()):
             self.fall_back(reason)
         FilteredEpochs.find(self)  # fails now if it cannot work
-        self.precompute_all()
+        passes.precompute_all(self)
 
     # The forward pass and the reference.
 
@@ -140,10 +143,9 @@ class C2DPOTrainer(HookedDPOTrainer):
         self.packs = False
 
     @property
-    def reference(self) -> Reference:
+    def frozen_reference(self) -> Reference:
         if self.known_reference is None or self.known_reference.source is not self.ref_model:
             self.known_reference = Reference(self)
-            self.known_reference.identify()
         return self.known_reference
 
     @property
@@ -158,43 +160,25 @@ class C2DPOTrainer(HookedDPOTrainer):
         self.fall_back("the collator gives more than right-padded text")
         return None
 
-    def reference_for(self, batch: Batch) -> Tensor:
-        return self.look_up(batch, for_policy=False)[1]
-
     def look_up(self, batch: Batch, for_policy: bool = True) -> tuple[Layout | None, Tensor]:
         """The batch's packed layout, if it can have one, and its reference log-probabilities."""
         groups, ids = self.plain_text(batch), batch["input_ids"]
         layout = pack(groups, ids.size(1), ids.device) if groups and self.packs and for_policy else None
-        if groups and self.reference.cache and not self.customizes_reference:
-            return layout, self.reference.of_groups([groups])[0].to(ids.device)
+        if groups and self.frozen_reference.cache and not self.customizes_reference:
+            return layout, self.frozen_reference.of_groups([groups])[0].to(ids.device)
         if self.precompute_ref_logps and set(REFERENCE) <= set(batch):
             return layout, torch.stack([batch[key] for key in REFERENCE], 1)
         if self.customizes_reference:
-            with self.reference.active(switch_adapter=False):
-                return layout, torch.stack(self.compute_ref_log_probs(self.reference.wrapped, batch), 1)
-        return layout, self.reference.of_batch(batch, layout)
+            with self.frozen_reference.active(switch_adapter=False):
+                return layout, torch.stack(self.compute_ref_log_probs(self.frozen_reference.wrapped, batch), 1)
+        return layout, self.frozen_reference.of_batch(batch, layout)
 
     def precompute_reference(self, dataset: Any, name: str, batch_size: int) -> Any:
-        # An adapter's reference takes no memory, and a sharded one cannot run yet: it is computed as training goes.
-        if self.ref_model is None and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-            return dataset
         return passes.with_reference_columns(self, dataset, name, batch_size)
-
-    def precompute_all(self) -> None:
-        if not self.precompute_ref_logps:
-            return
-        size = self.args.precompute_ref_batch_size or self.args.per_device_train_batch_size * (4 if self.packs else 1)
-        self.train_dataset: Any = self.precompute_reference(self.train_dataset, "train", size)
-        held_out: Any = self.eval_dataset
-        if isinstance(held_out, dict):
-            held_out = {name: self.precompute_reference(rows, name, size) for name, rows in held_out.items()}
-        elif held_out is not None:
-            held_out = self.precompute_reference(held_out, "eval", size)
-        self.eval_dataset = held_out
 
     # Data.
 
-    def prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, name: str) -> Any:
+    def prepare_preferences(self, dataset: Any, processing_class: Any, args: Any, name: str) -> Any:
         return data.prepare(
             dataset,
             processing_class,
@@ -215,7 +199,7 @@ class C2DPOTrainer(HookedDPOTrainer):
 
     # The loss.
 
-    def preference_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool) -> Any:
+    def micro_batch_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool) -> Any:
         batch = dict(inputs)
         planned = batch.pop(PLANNED, None)
         layout, reference = (planned.layout, planned.reference) if planned else self.look_up(batch)
@@ -225,13 +209,14 @@ class C2DPOTrainer(HookedDPOTrainer):
             if not kwargs.get("fused_lm_head"):
                 return model(**kwargs)
             options = {key: value for key, value in kwargs.items() if key not in batch and key != "labels"}
-            outputs.append(self.forward(model, batch, layout, **options))
-            return per_token(outputs[0], lambda x: x[:rows])
+            outputs.append(self.token_forward(model, batch, layout, **options))
+            return per_token(outputs[0], reference.device, lambda x: x[:rows])
 
         pairs = {key: x[:rows] if key in TOKENS else x for key, x in batch.items() if key not in (SLOTS, SCORES)}
         pairs.update(zip(REFERENCE, reference.T, strict=False))
         theirs, ours = split_terms(self)
-        with self.metrics_kept_local() if planned else contextlib.nullcontext({}) as found:
+        with contextlib.ExitStack() as stack:
+            found = stack.enter_context(self.metrics_kept_local()) if planned else {}
             result = self.trl_loss(stand_in, pairs, theirs, return_outputs)
         loss, logits = result if return_outputs else (result, None)
         loss, metrics = complete_loss(self, loss, ours, outputs[0], reference, batch)
@@ -256,43 +241,30 @@ class C2DPOTrainer(HookedDPOTrainer):
     def regroups(self) -> bool:
         coupled = self.aux_loss_enabled or DEPEND_ON_MICRO_BATCH & set(self.loss_types)
         customized = self.customizes_reference or self.customizes_loss(C2DPOTrainer)
-        return self.packs and self.reference.readable and not coupled and not customized
+        return self.packs and self.frozen_reference.readable and not coupled and not customized
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
-        self.step = RegroupedStep.plan(self, batches) if batches and self.regroups else None
+        self.regrouped_step = RegroupedStep.plan(self, batches) if batches and self.regroups else None
         if batches and self.recomputation:
             padded = max(batch["input_ids"].numel() for batch in batches)
-            self.recomputation.fit(self.step.largest if self.step else max(ranks.gather(padded)), self.packs)
-        if self.filter:
-            self.filter.pairs_trained += sum(len(slots_of(batch)) for batch in batches)
+            self.recomputation.fit(
+                self.regrouped_step.largest if self.regrouped_step else max(ranks.gather(padded)), self.packs
+            )
+        if self.filtered_epochs:
+            self.filtered_epochs.pairs_trained += sum(len(slots_of(batch)) for batch in batches)
         return batches, items
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         ends_step = self.accelerator.sync_gradients
-        if self.step and not ends_step:  # the Trainer counts its own micro-batches; ours all run on its last
+        if self.regrouped_step and not ends_step:  # the Trainer counts its own micro-batches; ours all run on its last
             return torch.zeros((), device=self.args.device)
-        step, self.step = self.step, None
+        step, self.regrouped_step = self.regrouped_step, None
         one_pass = functools.partial(super().training_step, num_items_in_batch=num_items_in_batch)
         with configured_dropout_off(self.model) if self.args.disable_dropout else contextlib.nullcontext():
             loss = step.run(model, one_pass) if step else one_pass(model, inputs)
-        self.non_finite = ~loss.isfinite() if self.non_finite is None else self.non_finite | ~loss.isfinite()
-        if ends_step:
-            found, self.non_finite = self.non_finite, None
-            self.stop_if(bool(found), f"The loss of step {self.state.global_step + 1} is not finite")
+        self.safeguards.require_finite_loss(loss, ends_step)
         return loss
-
-    def stop_if(self, broken: bool, what: str) -> None:
-        if any(ranks.gather(broken)):
-            raise RunError(
-                f"{what}, so training stopped; earlier checkpoints are untouched. Lower `learning_rate` or "
-                "`c2_lambda`, or use bf16 or fp32 instead of fp16."
-            )
-
-    def require_finite_weights(self) -> None:
-        parts = [local_part(p) for p in self.model.parameters() if p.requires_grad and not p.is_meta]
-        broken = not all(part.sum(dtype=torch.float32).isfinite() for part in parts)
-        self.stop_if(broken, f"The weights after step {self.state.global_step} are not finite")
 
     # The run.
 
@@ -300,87 +272,63 @@ class C2DPOTrainer(HookedDPOTrainer):
         output_dir = Path(self.args.output_dir)
         with checkpoints.sole_run(output_dir), self.kept_off_the_hub(QUOTE_THE_DATA):
             checkpoint = ranks.on_each(lambda: checkpoints.to_resume(resume_from_checkpoint, output_dir))[0]
-            self.known_reference, self.saved_step = None, -1  # the user may have changed it since it was hashed
-            self.filter = FilteredEpochs.find(self)
-            self.identity = functools.cache(self.run_identity)
-            if checkpoint:
-                self.resume(checkpoint)
-            if self.filter:
-                self.filter.start(checkpoint)
+            self.filtered_epochs, self.safeguards = FilteredEpochs.find(self), Safeguards(self)
+            self.known_reference = Reference(self)  # the user may have changed it since it was last hashed
+            if checkpoint and self.safeguards.resume(checkpoint):
+                passes.precompute_all(self)
+            if self.filtered_epochs:
+                self.filtered_epochs.start(checkpoint)
             try:
-                self.reference.flush()
                 result = super().train(checkpoint and str(checkpoint), *args, **kwargs)
             finally:
-                self.step = None
-                self.reference.flush()
-            self.require_finite_weights()
+                self.regrouped_step = None
+                self.frozen_reference.flush()
+            self.safeguards.require_finite_weights()
             if self.args.write_report:
-                self.report(output_dir)
+                self.show_what_training_did()
         return result
-
-    def run_identity(self) -> dict[str, Any]:
-        filtering = self.filter.callback.settings if self.filter else None
-        training_data = checkpoints.data_digest(self.train_dataset)
-        return {**checkpoints.settings_of(self.args), "the filter": filtering, "the training data": training_data}
-
-    def resume(self, checkpoint: Path) -> None:
-        if checkpoint.parent.resolve() == Path(self.args.output_dir).resolve():
-            self.saved_step = checkpoints.step_of(checkpoint)
-        if record := checkpoints.read_record(checkpoint):
-            checkpoints.require_same(checkpoint, record["run"], self.identity())
-            if self.reference.restore(checkpoint, record["reference"]):
-                self.precompute_all()
-        elif self.args.sync_ref_model or Path(self.model.config.name_or_path).resolve() == checkpoint.resolve():
-            raise InputError(
-                f"{checkpoint} was written by stock TRL and does not hold its reference. Pass the model that the run "
-                "began with as `model`; a run with `sync_ref_model` cannot be resumed exactly."
-            )
 
     def starting_point(self, epoch: int, batches: int) -> tuple[int, int]:
         args = self.args
         automatic = args.device.type == "cpu" and not args.checkpointing_chosen
         if self.packs and args.activation_checkpointing and (automatic or args.activation_memory_gb is not None):
             self.recomputation = self.recomputation or Recomputation(self.model, args.activation_memory_gb)
-        if self.state.global_step >= self.state.max_steps and not self.filter:
+        if self.state.global_step >= self.state.max_steps and not self.filtered_epochs:
             return self.state.num_train_epochs, 0  # the Trainer would take one step too many
-        return self.filter.starting_point() if self.filter else (epoch, batches)
+        return self.filtered_epochs.starting_point() if self.filtered_epochs else (epoch, batches)
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> tuple:
         epochs, *rest = super().set_initial_training_values(args, dataloader)
-        return args.max_steps if self.filter and args.max_steps > 0 else epochs, *rest  # epochs may shrink to one step
+        return (
+            args.max_steps if self.filtered_epochs and args.max_steps > 0 else epochs,
+            *rest,
+        )  # epochs may shrink to one step
 
     def epoch_loader(self, epoch: int, loader: DataLoader) -> DataLoader | None:
-        return self.filter.loader(epoch) if self.filter else loader
+        return self.filtered_epochs.loader(epoch) if self.filtered_epochs else loader
 
     def pairs_trained(self) -> int | None:
-        return sum(ranks.gather(self.filter.pairs_trained)) if self.filter else None
+        return sum(ranks.gather(self.filtered_epochs.pairs_trained)) if self.filtered_epochs else None
 
     def whole_policy(self) -> contextlib.AbstractContextManager:
         """The policy, ready to sample from on each rank by itself. Every rank must enter."""
         return whole_model(self.model_wrapped, self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
 
     def write_checkpoint(self, folder: Path, write: Callable[[], None]) -> None:
-        if self.saved_step == self.state.global_step:
-            return
-        self.require_finite_weights()
-        with checkpoints.writing(folder, self.args.should_save) as record:
-            write()
-            if not self.args.save_only_model:
-                record.update(run=self.identity(), reference=self.reference.save(folder))
-                if self.filter and self.args.should_save:
-                    self.filter.save(folder)
-        self.saved_step = self.state.global_step
+        self.safeguards.save(folder, write)
 
-    def report(self, output_dir: Path) -> None:
-        rows = self.filter.last_trained if self.filter else range(getattr(self.train_dataset, "num_rows", 0))
-        passes.write_displacement(self, rows, output_dir / "displacement.json")
-        self.save_state()
-        if self.is_world_process_zero():
-            try:
+    def show_what_training_did(self) -> None:
+        """Measure the displacement, write the report and print its verdict. Every rank must call this."""
+        output_dir, epochs = Path(self.args.output_dir), self.filtered_epochs
+        rows = epochs.last_trained if epochs else range(getattr(self.train_dataset, "num_rows", 0))
+        try:
+            self.save_state()
+            passes.write_displacement(self, rows, output_dir / "displacement.json")
+            if self.is_world_process_zero():
                 write_report([output_dir], output_dir / "report.html")
                 print(verdict(output_dir))
-            except Exception:  # the trained model is yet to be saved
-                logger.exception("Training is done, but the report failed. Retry with `trl-c2dpo report`.")
+        except Exception:  # the trained model may be yet to be saved
+            logger.exception("Training is done, but the report failed. Retry with `trl-c2dpo report`.")
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         with self.kept_off_the_hub(QUOTE_THE_DATA):
@@ -392,21 +340,21 @@ class C2DPOTrainer(HookedDPOTrainer):
         if not self.is_in_train:
             self.known_reference = None
         metrics = super().evaluate(*args, **kwargs)
-        self.reference.flush()
+        self.frozen_reference.flush()
         return metrics
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         loader = super().get_eval_dataloader(eval_dataset)
         rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        self.evaluated = self.eval_dataset if rows is None else rows
+        self.evaluated_rows = self.eval_dataset if rows is None else rows
         return loader
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        if self.tracker and kwargs.get("description") == "Evaluation":
+        if self.gold_tracker and kwargs.get("description") == "Evaluation":
             reference = functools.partial(passes.reference_of_samples, self)
-            found = self.tracker.measure(self.whole_policy, self.text_tokenizer, self.evaluated, reference)
+            found = self.gold_tracker.measure(self.whole_policy, self.text_tokenizer, self.evaluated_rows, reference)
             output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in found.items()})
             if self.precompute_ref_logps:
-                self.reference.park()
+                self.frozen_reference.park()
         return output

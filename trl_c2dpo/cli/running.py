@@ -10,8 +10,9 @@ import yaml
 
 from .. import checkpoints, ranks
 from ..errors import InputError
-from ..files import replacing
-from ..internals.weights import ignore_boolean_buffers, keep_4bit_trainable
+from ..files import replacing, write_json
+from ..internals import overridden
+from ..internals.weights import ignore_boolean_buffers, keep_qlora_trainable
 from .settings import Job
 
 logger = logging.getLogger(__name__)
@@ -28,18 +29,24 @@ def run(job: Job, build_trainer: Callable[[], Any]) -> None:
     with checkpoints.sole_run(output_dir):
         checkpoint = ranks.on_main(lambda: starting_checkpoint(job, output_dir))
         trainer = build_trainer()
-        keep_4bit_trainable(trainer.model)
+        keep_qlora_trainable(trainer)
         if job.script.ignore_bias_buffers:
             ignore_boolean_buffers(trainer.model)
         if not (checkpoint and checkpoint.parent == output_dir):
             ranks.on_main(lambda: write_config(job, output_dir))
-        result = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        reports = getattr(job.args, "write_report", False)
+        with overridden(job.args, **{"write_report": False} if reports else {}):  # the model is saved first
+            result = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         ranks.on_main(lambda: write_config(job, output_dir))
         name = job.script.dataset_name
-        trainer.create_model_card(output_dir.name, dataset_name=None if not name or Path(name).exists() else name)
-        trainer.save_state()
-        trainer.save_model()
-        trainer.save_metrics("train", result.metrics, combined=False)
+        with checkpoints.saving_to(output_dir):
+            dataset = None if not name or Path(name).exists() else name
+            trainer.create_model_card(output_dir.name, dataset_name=dataset)
+            trainer.save_state()
+            trainer.save_model()
+            if reports:
+                trainer.show_what_training_did()
+            ranks.on_main(lambda: write_json(output_dir / FINISHED_FILE, result.metrics, 1))
     logger.info("The model is in %s.", output_dir)
     trainer.end()
 
@@ -56,16 +63,17 @@ def starting_checkpoint(job: Job, output_dir: Path) -> Path | None:
     require_unfinished(output_dir)
     request = job.args.resume_from_checkpoint
     request = {"true": True, "false": None, "no": None}.get(str(request).lower(), request)
-    checkpoint = checkpoints.to_resume(request, output_dir) if request else checkpoints.last_complete(output_dir)
+    before = yaml.safe_load((output_dir / CONFIG_FILE).read_bytes()) if (output_dir / CONFIG_FILE).exists() else {}
+    # If this very request began the run in this folder, the run has since moved on from that checkpoint.
+    continues = not request or before.get("resume_from_checkpoint") == job.values["resume_from_checkpoint"]
+    own = checkpoints.last_complete(output_dir) if continues else None
+    checkpoint = own or checkpoints.to_resume(request, output_dir)
     if checkpoint is None:
-        if any((folder / "trainer_state.json").exists() for folder in checkpoints.find_all(output_dir)[1:]) or (
-            job.args.save_only_model and checkpoints.find_all(output_dir)
-        ):
+        if any(map(checkpoints.was_finished, checkpoints.find_all(output_dir))):
             raise InputError(f"{output_dir} holds checkpoints, but none that can be resumed. Choose another folder.")
         return None
-    if not request and (output_dir / CONFIG_FILE).exists():
-        before = yaml.safe_load((output_dir / CONFIG_FILE).read_bytes())
-        fixed = {*checkpoints.FIXED_SETTINGS, *(own.name for own in dataclasses.fields(job.model))}
+    if own:
+        fixed = {*checkpoints.FIXED_SETTINGS, *(field.name for field in dataclasses.fields(job.model))}
         fixed |= {"dataset_name", "dataset_config", "dataset_data_dir", "dataset_train_split", "datasets"}
         checkpoints.require_same(checkpoint, {key: before[key] for key in before if key in fixed}, stored(job.values))
     logger.info("Resuming from %s.", checkpoint)

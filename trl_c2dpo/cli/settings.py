@@ -1,6 +1,7 @@
 """From a command line and a YAML file to checked settings, before any model loads. The keys are those of `trl dpo`."""
 
 import argparse
+import contextlib
 import copy
 import dataclasses
 import logging
@@ -91,6 +92,7 @@ def parse(command: str, argv: list[str], config_class: type | str) -> Job:
 
     from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
+    from ..internals.weights import bf16_allowed
     from . import hardware
 
     kind = resolve_name(config_class) if isinstance(config_class, str) else config_class
@@ -101,9 +103,10 @@ def parse(command: str, argv: list[str], config_class: type | str) -> Job:
             raise InputError(f"`{key}` is not set. Pass `--{key}`, or a recipe with `--config`.")
     if values["hub_token"]:  # the Trainer would pickle it into every checkpoint
         os.environ["HF_TOKEN"], values["hub_token"] = values["hub_token"], None
-    hardware.spread_over_gpus(command, argv)
+    hardware.spread_over_gpus(command, argv, values)
     try:
-        args = build(kind, hardware.adapted(values, insists_on_deepspeed="--deepspeed" in flags))
+        with bf16_allowed() if values["use_cpu"] else contextlib.nullcontext():
+            args = build(kind, hardware.adapted(values, insists_on_deepspeed="--deepspeed" in flags))
         return Job(args, build(ModelConfig, values), build(script, values), values)
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from None
@@ -114,13 +117,15 @@ def build(kind: type, values: dict[str, Any]) -> Any:
 
 
 def read_values(command: str, flags: list[str], config: dict[str, Any], kinds: list[type]) -> dict[str, Any]:
-    from transformers import HfArgumentParser
+    from transformers.hf_argparser import HfArgumentParser, string_to_bool
 
     class Parser(HfArgumentParser):
         def add_argument(self, *names: str, **options: Any) -> argparse.Action:
             action = super().add_argument(*names, **options)
             if action.type is int:
                 action.type = integer
+            if action.type is string_to_bool and action.nargs is None:  # such as `--bf16`, whose default is None
+                action.nargs, action.const = "?", True
             actions.setdefault(action.dest, action)
             return action
 

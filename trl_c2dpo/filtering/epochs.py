@@ -65,8 +65,8 @@ class FilteredEpochs:
         found = None if checkpoint else self.filter.check_reward()
         if found and found.worse_than_chance:
             raise RunError(
-                f"{found} That is significantly worse than chance, so nothing was filtered. Check the reward's sign "
-                "and `label`, and that chosen and rejected are not swapped."
+                f"{found} Nothing was filtered. Check the reward's sign and `label`, "
+                "and that chosen and rejected are not swapped."
             )
         self.on_writers(lambda: records.mirror(checkpoint, self.run))
         if found:
@@ -142,7 +142,7 @@ class FilteredEpochs:
             )
         self.set_last_step(state.global_step)
         if self.args.save_strategy != "no" and state.global_step:
-            trainer.save_checkpoint()
+            trainer.checkpoint_now()
 
     def show_length(self, epoch: Epoch) -> None:
         state = self.trainer.state

@@ -12,7 +12,7 @@ from . import overridden
 
 
 def load_mixture(config: Any, seed: int) -> datasets.DatasetDict:
-    """TRL's `get_dataset`. It would retype text such as dates, and hold out other rows on each rank and in each run."""
+    """TRL's `get_dataset`. It would retype text such as dates, and hold out other rows on each rank and run."""
     stock = datasets.load_dataset
 
     def load(path: str, name: str | None, data_files: Any, split: str, **where: Any) -> Any:

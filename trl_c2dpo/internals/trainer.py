@@ -31,7 +31,7 @@ class HookedDPOTrainer(DPOTrainer, ABC):
     # The hooks.
 
     @abstractmethod
-    def prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, name: str) -> Any:
+    def prepare_preferences(self, dataset: Any, processing_class: Any, args: Any, name: str) -> Any:
         """Tokenize a text data set. The main process goes first."""
 
     @abstractmethod
@@ -43,7 +43,7 @@ class HookedDPOTrainer(DPOTrainer, ABC):
         """The data set with the reference's log-probabilities as columns."""
 
     @abstractmethod
-    def preference_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool) -> Any:
+    def micro_batch_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool) -> Any:
         """The loss of one micro-batch."""
 
     @abstractmethod
@@ -81,7 +81,7 @@ class HookedDPOTrainer(DPOTrainer, ABC):
         self._total_train_tokens += count
         self.pending_metrics["num_tokens"] = [self._total_train_tokens]
 
-    def collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def collate_like_loader(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         """A batch on the device, as the data loader would make it."""
         return self._prepare_inputs(self._get_collator_with_removed_columns(self.data_collator)(rows))
 
@@ -105,7 +105,7 @@ class HookedDPOTrainer(DPOTrainer, ABC):
         names = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "get_batch_samples")
         return any(getattr(type(self), name) is not getattr(base, name) or name in vars(self) for name in names)
 
-    def save_checkpoint(self) -> None:
+    def checkpoint_now(self) -> None:
         self._save_checkpoint(self.model_wrapped, None)
 
     @contextlib.contextmanager
@@ -129,12 +129,12 @@ class HookedDPOTrainer(DPOTrainer, ABC):
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         with global_then_local_main_first():
-            return self.prepare_dataset(dataset, processing_class, args, dataset_name)
+            return self.prepare_preferences(dataset, processing_class, args, dataset_name)
 
     def _set_signature_columns_if_needed(self) -> None:
-        if self._signature_columns is None:  # type: ignore[has-type]
-            super()._set_signature_columns_if_needed()
-            self._signature_columns = [*self._signature_columns, *self.extra_columns()]  # type: ignore[has-type]
+        super()._set_signature_columns_if_needed()
+        columns: list[str] = self._signature_columns
+        columns += [name for name in self.extra_columns() if name not in columns]
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         return self.precompute_reference(dataset, name, batch_size)
@@ -147,7 +147,7 @@ class HookedDPOTrainer(DPOTrainer, ABC):
         return prepared
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool) -> Any:
-        return self.preference_loss(model, inputs, return_outputs)
+        return self.micro_batch_loss(model, inputs, return_outputs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run = self._get_output_dir(trial)

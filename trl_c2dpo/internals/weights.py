@@ -7,8 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import training_args
 from trl.models.utils import add_hooks, remove_hooks
+from trl.trainer.utils import create_model_from_path as create_model_from_path
 from trl.trainer.utils import use_adapter as use_adapter
+
+from . import overridden
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -32,7 +36,7 @@ def whole(tensors: list[Tensor], write: bool = False) -> contextlib.AbstractCont
     return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if write else None)
 
 
-def duplicate(model: Any) -> nn.Module:
+def duplicate(model: Any) -> Any:
     """A copy of `model` as it is in memory, without what an earlier trainer has wrapped round its forward."""
     if not any(map(is_sharded, model.parameters())):
         twin = copy.deepcopy(model)
@@ -77,8 +81,21 @@ def ignore_boolean_buffers(model: Any) -> None:
     model._ddp_params_and_buffers_to_ignore = [name for name, x in model.named_buffers() if x.dtype == torch.bool]
 
 
-def keep_4bit_trainable(model: nn.Module) -> None:
-    """On some CPUs, bitsandbytes repacks a layer for good on its first call in eval mode, and stops gradients."""
-    for module in model.modules():
+def keep_qlora_trainable(trainer: Any) -> None:
+    """Undo two things that silently stop the adapter of a quantized model from learning."""
+    if not getattr(trainer.model, "is_quantized", False):
+        return
+    # On some CPUs, bitsandbytes repacks a layer for good on its first call in eval mode, and it then stops gradients.
+    for module in trainer.model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+            module.support_avx512bf16_for_cpu = False
+    # TRL casts the adapter to bf16, where a step of 5e-6 cannot move a weight above 0.002.
+    if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):  # which keep master weights
+        for parameter in trainer.model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+
+
+def bf16_allowed() -> contextlib.AbstractContextManager:
+    """DeepSpeed on a CPU needs `use_cpu=False`, with which `TrainingArguments` refuses bf16."""
+    return overridden(training_args, is_torch_bf16_gpu_available=lambda: True)
