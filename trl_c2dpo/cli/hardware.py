@@ -23,11 +23,10 @@ def is_launched() -> bool:
     return "LOCAL_RANK" in os.environ
 
 
-def spread_over_gpus(command: str, argv: list[str], values: dict[str, Any]) -> None:
-    """With several GPUs, and no word from the user on how to use them, become one process per GPU."""
-    placed = values["use_cpu"] or "device_map" in (values["model_init_kwargs"] or "")
+def spread_over_gpus(command: str, argv: list[str]) -> None:
+    """With several GPUs and no launcher, become one process per GPU."""
     launched = is_launched() or "ACCELERATE_MIXED_PRECISION" in os.environ  # `accelerate launch --num_processes 1`
-    if torch.cuda.device_count() > 1 and not placed and not launched:
+    if torch.cuda.device_count() > 1 and not launched:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=gpu"]
         os.execv(sys.executable, [sys.executable, *launcher, "-m", "trl_c2dpo.cli", command, *argv])
 

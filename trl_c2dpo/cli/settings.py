@@ -103,7 +103,8 @@ def parse(command: str, argv: list[str], config_class: type | str) -> Job:
             raise InputError(f"`{key}` is not set. Pass `--{key}`, or a recipe with `--config`.")
     if values["hub_token"]:  # the Trainer would pickle it into every checkpoint
         os.environ["HF_TOKEN"], values["hub_token"] = values["hub_token"], None
-    hardware.spread_over_gpus(command, argv, values)
+    if not values["use_cpu"] and "device_map" not in (values["model_init_kwargs"] or ""):
+        hardware.spread_over_gpus(command, argv)
     try:
         with bf16_allowed() if values["use_cpu"] else contextlib.nullcontext():
             args = build(kind, hardware.adapted(values, insists_on_deepspeed="--deepspeed" in flags))
