@@ -112,6 +112,13 @@ def test_scored_lists_become_pairs(tmp_path):
     assert len(pairs) == 40 and found == {(top, 7, *low) for top in "bc" for low in [("a", 2), ("d", 1)]}
 
 
+def test_a_cue_ends_each_prompt_once(tmp_path):
+    rows = [{"prompt": prompt, "responses": [" a", " b"], "scores": [2, 1]} for prompt in ("One", "Two\nTL;DR:")]
+    flags = ["--dataset_name", write(tmp_path / "lists.jsonl", rows), "--output", str(tmp_path / "pairs.jsonl")]
+    assert main(["pairs", *flags, "--prompt_suffix", "\nTL;DR:"]) == 0
+    assert [pair["prompt"] for pair in read(tmp_path / "pairs.jsonl")] == ["One\nTL;DR:", "Two\nTL;DR:"]
+
+
 def test_a_stopped_run_goes_on_to_the_same_pairs(tmp_path, argv, monkeypatch, capsys, gold):
     assert main(argv(output="whole.jsonl")) == 0
     monkeypatch.setattr(job, "CPU_SAMPLES_PER_SAVE", 40)

@@ -127,6 +127,12 @@ def test_what_determines_a_log_prob_does(computed, model, change):
     assert (first["displacement/chosen"], first["displacement/rejected"]) == pytest.approx((0, 0), abs=1e-4)
 
 
+def test_tf32_has_its_own_cache(computed, monkeypatch):
+    trained(ours())
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert first_loss(ours()) == LN_2 and len(computed) == 22
+
+
 def test_a_reference_changed_after_construction_is_noticed():
     other = tiny.model(seed=1).state_dict()
     trainer = ours(precompute_ref_log_probs=True, c2_lambda=0)

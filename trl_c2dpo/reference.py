@@ -45,10 +45,9 @@ class Reference:
     """Gives reference log-probabilities as `[prompts, replies]`. Every rank must make the same calls."""
 
     def __init__(self, trainer: Any) -> None:
-        self.args, self.accelerator = trainer.args, trainer.accelerator
+        self.trainer, self.args, self.accelerator = trainer, trainer.args, trainer.accelerator
         self.source = trainer.ref_model
         self.is_policy = trainer.ref_model is None  # with its adapter switched off
-        self.wrapped = trainer.model if self.is_policy else trainer.ref_model
         self.model = self.accelerator.unwrap_model(self.wrapped, keep_torch_compile=False)
         self.forward = Forward(self.model)
         self.packs = self.args.pack_pairs is not False and why_not_packed(self.model, training=False) is None
@@ -66,6 +65,11 @@ class Reference:
         self.saved_weights: Path | None = None
         self.identify()
 
+    @property
+    def wrapped(self) -> Any:
+        """What to call. FSDP replaces the trainer's model when training starts."""
+        return self.trainer.model if self.is_policy else self.source
+
     def identify(self) -> None:
         """Hash the weights as they are now, and open the cache that belongs to them."""
         if not self.readable or self.args.sync_ref_model:
@@ -79,7 +83,7 @@ class Reference:
             )
         if found[0] != self.fingerprint:
             self.fingerprint, self.saved_weights = found[0], None
-            precision = f"{self.accelerator.mixed_precision} {torch.get_float32_matmul_precision()}"
+            precision = f"{self.accelerator.mixed_precision} {torch.backends.cuda.matmul.fp32_precision}"
             if self.args.deepspeed_plugin and self.accelerator.mixed_precision != "no":
                 precision += " throughout"  # DeepSpeed casts the weights, where autocast leaves them
             identity = reference_weights.cache_identity(found[0], precision)

@@ -117,6 +117,8 @@ class C2DPOTrainer(HookedDPOTrainer):
         self.packs = args.pack_pairs is not False
         if self.packs and (reason := self.why_not_packed()):
             self.fall_back(reason)
+        if gold and (self.has_images or self.is_fsdp_enabled or self.splits_sequences):
+            raise InputError("`eval_gold_reward_model` samples text, with one process, DDP or DeepSpeed. Unset it.")
         FilteredEpochs.find(self)  # fails now if it cannot work
         passes.precompute_all(self)
 
@@ -127,8 +129,8 @@ class C2DPOTrainer(HookedDPOTrainer):
             return "the data has images"
         if self.args.neftune_noise_alpha:
             return "a shared prompt would share its NEFTune noise"
-        if self.splits_sequences:
-            return "tensor, context or sequence parallelism is on"
+        if self.is_fsdp_enabled or self.splits_sequences:
+            return "it has not been shown to be exact under FSDP, or tensor, context or sequence parallelism"
         return why_not_packed(self.model, training=True)
 
     @property

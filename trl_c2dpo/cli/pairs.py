@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     option("dataset_data_dir", "DIR", "a folder inside the data set")
     option("dataset_train_split", "SPLIT", "default: train")
     option("dataset_columns", "MAP", "our names to yours, as JSON or as prompt=q")
+    option("prompt_suffix", "TEXT", "a cue, such as TL;DR:, to end each prompt with if it does not already")
     option("max_prompts", "N", "use only the first N usable rows", type=int)
     option("model_name_or_path", "MODEL", "the model or adapter to sample from")
     option("reward_model", "MODEL", "the gold reward model that ranks the samples")

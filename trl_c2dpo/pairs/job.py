@@ -42,6 +42,7 @@ class Job:
     dataset_data_dir: str | None = None
     dataset_train_split: str = "train"
     dataset_columns: str | None = None
+    prompt_suffix: str = ""
     max_prompts: int | None = None
     model_name_or_path: str | None = None
     reward_model: str | None = None
@@ -124,7 +125,12 @@ def _read_rows(job: Job) -> list[Row]:
     kind = "prompts" if job.model_name_or_path and job.sampled_share == 1 else "pairs"
     rows = data.standardize(raw, kind, columns=data.parse_columns(job.dataset_columns))
     rows = rows.select_columns([name for name in (*_PAIR_COLUMNS, "source_row") if name in rows.column_names])
-    return list(rows.take(min(len(rows), job.max_prompts or len(rows))))
+    found = list(rows.take(min(len(rows), job.max_prompts or len(rows))))
+    for row in found if job.prompt_suffix else ():
+        if not isinstance(row["prompt"], str):
+            raise InputError("--prompt_suffix is for plain-text prompts, and these are messages.")
+        row["prompt"] = row["prompt"].removesuffix(job.prompt_suffix) + job.prompt_suffix
+    return found
 
 
 def _as_given(row: Row) -> Row:
