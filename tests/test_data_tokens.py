@@ -2,6 +2,7 @@
 
 import json
 import random
+from importlib.metadata import version
 
 import pytest
 import tiny
@@ -86,7 +87,8 @@ def same_as_stock(tmp_path):
 @pytest.mark.parametrize("form", [dict, as_chat])
 def test_random_text(same_as_stock, style, form):
     rows = random_pairs(200)
-    rows[0]["prompt"] = "<s>" + rows[0]["prompt"]
+    if not version("trl").startswith("1.20."):  # which puts a second one before it
+        rows[0]["prompt"] = "<s>" + rows[0]["prompt"]
     rows[1]["chosen"] += "<|im_end|>"
     tokenizer = trained_tokenizer(style)
     dataset = Dataset.from_list(list(map(form, rows)))

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import SyncRefModelCallback
 
 from trl_c2dpo.errors import InputError
+from trl_c2dpo.internals import overridden
 from trl_c2dpo.reference import Reference
 
 LN_2 = pytest.approx(math.log(2), abs=1e-5)
@@ -127,10 +128,10 @@ def test_what_determines_a_log_prob_does(computed, model, change):
     assert (first["displacement/chosen"], first["displacement/rejected"]) == pytest.approx((0, 0), abs=1e-4)
 
 
-def test_tf32_has_its_own_cache(computed, monkeypatch):
+def test_tf32_has_its_own_cache(computed):
     trained(ours())
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert first_loss(ours()) == LN_2 and len(computed) == 22
+    with overridden(torch.backends.cuda.matmul, fp32_precision="tf32"):
+        assert first_loss(ours()) == LN_2 and len(computed) == 22
 
 
 def test_a_reference_changed_after_construction_is_noticed():

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import launch
 import psutil
@@ -16,7 +17,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from trl_c2dpo.cli import main
+from trl_c2dpo.cli import hardware, main
 from trl_c2dpo.cli.old_keys import OLD_KEYS
 from trl_c2dpo.cli.settings import parse
 from trl_c2dpo.errors import InputError
@@ -162,7 +163,8 @@ def test_several_gpus_get_a_process_each_unless_the_user_said_otherwise(
     tmp_path, monkeypatch, text, variables, spreads
 ):
     started = []
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    eight = SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 8), accelerator=torch.accelerator)
+    monkeypatch.setattr(hardware, "torch", eight)
     monkeypatch.setattr(os, "execv", lambda program, argv: started.append(argv))
     monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
     for name, value in variables.items():
