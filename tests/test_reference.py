@@ -3,17 +3,20 @@
 import math
 import os
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+import xxhash
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
 from training import assert_same_run, killed, logged, ours, stock, trained, weights
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import SyncRefModelCallback
 
+from trl_c2dpo import reference_weights
 from trl_c2dpo.errors import InputError
 from trl_c2dpo.internals import overridden
 from trl_c2dpo.reference import Reference
@@ -209,6 +212,20 @@ def test_qlora_in_bf16_moves_every_weight_and_resumes(tmp_path):
     start = weights(whole := run(None))
     torch.testing.assert_close(weights(resumed), weights(trained(whole)), atol=0, rtol=0)
     assert all((start[name] != p).float().mean() > 0.5 for name, p in weights(whole).items())
+
+
+def test_a_checkpoint_resumes_after_an_upgrade_that_adds_config_keys(tmp_path):
+    killed(ours(None, None, tmp_path, **SAVING), step=3)
+    resumed = trained(ours(tiny.model(new_option=1), None, tmp_path, **SAVING), resume_from_checkpoint=True)
+    torch.testing.assert_close(weights(resumed), weights(trained(ours(**SAVING))))
+
+
+def test_the_stored_fingerprint_is_that_of_format_1():
+    layer = torch.nn.Linear(3, 2, bias=False)
+    layer.weight.data = torch.arange(6.0).view(2, 3)
+    content = xxhash.xxh3_128_hexdigest(struct.pack("<6f", *range(6)))
+    expected = f'[["weight", "torch.float32 (2, 3) {content}", null]]'
+    assert reference_weights.fingerprint(layer) == xxhash.xxh3_128_hexdigest(expected.encode())
 
 
 def test_checkpoints_share_one_copy_of_the_reference(tmp_path):

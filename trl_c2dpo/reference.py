@@ -34,10 +34,8 @@ def copy_if_needed(model: Any, peft_config: Any, loading: dict[str, Any]) -> Any
     # Switching an adapter off gives the base model back, unless the base model's biases are trained too.
     if adapters and all(getattr(adapter, "bias", "none") == "none" for adapter in adapters):
         return None
-    if isinstance(model, str):
-        return (
-            create_model_from_path(model, **{"device_map": None, **loading}) if adapters else None
-        )  # with no adapter, TRL loads it
+    if isinstance(model, str):  # with no adapter, TRL loads it
+        return create_model_from_path(model, **{"device_map": None, **loading}) if adapters else None
     return duplicate(model).merge_and_unload() if is_peft_model(model) else duplicate(model)
 
 
@@ -86,7 +84,7 @@ class Reference:
             precision = f"{self.accelerator.mixed_precision} {torch.backends.cuda.matmul.fp32_precision}"
             if self.args.deepspeed_plugin and self.accelerator.mixed_precision != "no":
                 precision += " throughout"  # DeepSpeed casts the weights, where autocast leaves them
-            identity = reference_weights.cache_identity(found[0], precision)
+            identity = reference_weights.cache_identity(self.model, found[0], precision)
             self.cache = None if depends_on_batch(self.model) else ReferenceCache(identity)
 
     def glimpse(self) -> Tensor:
@@ -190,8 +188,8 @@ class Reference:
             self.identify()
         if saved["fingerprint"] and self.fingerprint != saved["fingerprint"]:
             raise InputError(
-                f"{checkpoint} was trained against another reference: the base model, its precision or its "
-                "configuration has changed. Pass the model that the run began with."
+                f"{checkpoint} was trained against another reference: the base model or its precision has "
+                "changed. Pass the model that the run began with."
             )
         self.saved_weights = path
         if self.cache and self.cache.identity == saved["cache"]:

@@ -28,19 +28,12 @@ def own_tensors(model: Any, is_policy: bool) -> dict[str, Tensor]:
 
 
 def fingerprint(model: Any) -> str:
-    """A hash of what determines the reference's output: weights, buffers, architecture. Every rank must call it."""
-    config = {
-        name: value
-        for name, value in model.config.to_dict().items()
-        if not (name in NO_EFFECT or name.startswith("_") or name.endswith("_token_id") or is_dropout(name, value))
-    }
+    """A hash of the reference's parameters. Checkpoints store it, so it must stay as it is. Every rank calls it."""
     trained = set(model.peft_config) - {ADAPTER} if is_peft_model(model) else set()
-    if trained and (frozen := model.peft_config.get(ADAPTER)):
-        config[ADAPTER] = [getattr(frozen, name, None) for name in ("lora_alpha", "use_rslora", "alpha_pattern")]
     # bitsandbytes casts a layer's bias on its first call, which must not change the hash.
     used_as = {id(layer.bias): layer.compute_dtype for layer in model.modules() if hasattr(layer, "quant_storage")}
     digests = []
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+    for name, tensor in model.named_parameters():
         if not trained & set(name.split(".")):
             # The same base model has the same names under any adapter.
             name = name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", "")
@@ -48,7 +41,7 @@ def fingerprint(model: Any) -> str:
             with whole([tensor]):
                 value = tensor.data.to(used_as.get(id(tensor)) or tensor.dtype)
                 digests.append((name, digest(value), None if scales is None else digest(scales)))
-    return xxhash.xxh3_128_hexdigest(json.dumps([config, sorted(digests)], sort_keys=True, default=str).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps(sorted(digests)).encode())
 
 
 def digest(tensor: Tensor) -> str:
@@ -56,8 +49,18 @@ def digest(tensor: Tensor) -> str:
     return f"{tensor.dtype} {tuple(tensor.shape)} {xxhash.xxh3_128_hexdigest(raw)}"  # type: ignore[arg-type]
 
 
-def cache_identity(weights: str, precision: str) -> str:
-    return xxhash.xxh3_128_hexdigest(f"{weights} {precision} {transformers.__version__}".encode())
+def cache_identity(model: Any, parameters: str, precision: str) -> str:
+    """A hash of all that determines the reference's output, given the `fingerprint` of its `parameters`."""
+    config = {
+        name: value
+        for name, value in model.config.to_dict().items()
+        if not (name in NO_EFFECT or name.startswith("_") or name.endswith("_token_id") or is_dropout(name, value))
+    }
+    if is_peft_model(model) and (frozen := model.peft_config.get(ADAPTER)):
+        config[ADAPTER] = [getattr(frozen, name, None) for name in ("lora_alpha", "use_rslora", "alpha_pattern")]
+    buffers = sorted(set(map(digest, model.buffers())))
+    parts = [parameters, config, buffers, precision, transformers.__version__]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
 def save(tensors: dict[str, Tensor], path: Path, writes: bool) -> None:

@@ -1,6 +1,8 @@
 """What every training command does round its trainer: lock the folder, resume, train, save, and mark the end."""
 
+import contextlib
 import dataclasses
+import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -82,6 +84,9 @@ def starting_checkpoint(job: Job, output_dir: Path) -> Path | None:
 
 def stored(value: Any) -> Any:
     """Settings as plain values, without credentials."""
+    if isinstance(value, str) and value.startswith("{"):  # a dictionary that was given as a flag
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
     if isinstance(value, dict):
         return {key: stored(item) for key, item in value.items() if key != "token"}
     return [stored(item) for item in value] if isinstance(value, list) else getattr(value, "value", value)
