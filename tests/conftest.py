@@ -2,6 +2,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import judge_server
 import pytest
 
 # Set before the libraries load, and inherited by the processes that tests start.
@@ -35,3 +36,10 @@ def model_dir(tmp_path_factory):
     import tiny
 
     return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with judge_server.serving() as running:
+        yield running

@@ -45,13 +45,6 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    with judge_server.serving() as running:
-        yield running
-
-
-@pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
 

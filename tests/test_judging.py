@@ -19,13 +19,6 @@ from trl_c2dpo.generation import Sample
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    with judge_server.serving() as running:
-        yield running
-
-
-@pytest.fixture
 def endpoint(server, tmp_path):
     return Endpoint(server.url, "stand-in", Cache(tmp_path / "cache"), concurrency=4)
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import pyarrow as pa
 import xxhash
@@ -17,7 +16,7 @@ from safetensors import SafetensorError
 
 from . import ranks
 from .errors import InputError, RunError
-from .files import read_json, write_json
+from .files import locked, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -166,17 +165,8 @@ def require_same(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> N
 
 @contextlib.contextmanager
 def sole_run(output_dir: Path) -> Iterator[None]:
-    """Hold `output_dir` against other processes. The system frees the lock when its holder dies."""
-
-    def acquire() -> None:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(filelock.FileLock(output_dir.resolve() / "_run.lock", timeout=0, is_singleton=True))
-        except filelock.Timeout:
-            raise InputError(
-                f"Another run is writing to {output_dir}. Wait, or choose another `output_dir`."
-            ) from None
-
+    """Hold `output_dir` against other runs."""
+    if_busy = f"Another run is writing to {output_dir}. Wait, or choose another `output_dir`."
     with contextlib.ExitStack() as stack:
-        ranks.on_main(acquire)
+        ranks.on_main(lambda: stack.enter_context(locked(output_dir / "_run.lock", if_busy)))
         yield

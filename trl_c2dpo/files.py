@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from .errors import InputError
 
 
@@ -31,6 +33,18 @@ def link_or_copy(source: Path, target: Path) -> None:
             os.link(source, scratch)
         except OSError:
             shutil.copyfile(source, scratch)
+
+
+@contextlib.contextmanager
+def locked(path: Path, if_busy: str) -> Iterator[None]:
+    """Hold the lock file `path` against other processes. The system frees it when its holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(path.resolve(), timeout=0, is_singleton=True).acquire()
+    except filelock.Timeout:
+        raise InputError(if_busy) from None
+    with held:
+        yield
 
 
 def write_json(path: Path, content: dict[str, Any], version: int) -> None:

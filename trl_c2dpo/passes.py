@@ -25,7 +25,7 @@ def per_row(
     """`measure` each of `rows`, in batches that the ranks share. All make equally many calls, for ZeRO-3."""
     chunks = [list(rows[start : start + size]) for start in range(0, len(rows), size)]
     chunks += [chunks[0][:1]] * (-len(chunks) % ranks.world_size())
-    mine = chunks[ranks.rank() :: ranks.world_size()]
+    mine = ranks.my_share(chunks)
     found: dict[int, list[float]] = {}
     with progress(title, sum(map(len, mine))) as bar:
         for chunk in mine:
@@ -73,15 +73,15 @@ def reference_of_samples(trainer: Any, prompts: list[list[int]], replies: list[l
     """The reference's log-probabilities of sampled replies. Every rank passes, and gets, the whole list."""
     groups = [Group.of_sample(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
     budget = 2 * trainer.args.per_device_eval_batch_size * max((len(group.ids[0]) for group in groups), default=1)
-    parts = fit(groups[ranks.rank() :: ranks.world_size()], budget // (1 if trainer.frozen_reference.packs else 2))
+    mine = ranks.my_share(groups)
+    parts = fit(mine, budget // (1 if trainer.frozen_reference.packs else 2))
     results = trainer.frozen_reference.of_groups(parts, plain=True)
     found = {
         group: row[0]
         for part, x in zip(parts, results, strict=True)
         for group, row in zip(part, x.tolist(), strict=True)
     }
-    shares = ranks.gather([found[group] for group in groups[ranks.rank() :: ranks.world_size()]])
-    return [shares[n % len(shares)][n // len(shares)] for n in range(len(groups))]
+    return ranks.in_order(ranks.gather([found[group] for group in mine]), len(groups))
 
 
 def write_displacement(trainer: Any, rows: Sequence[int], path: Path) -> None:

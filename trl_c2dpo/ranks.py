@@ -51,8 +51,17 @@ def on_main(work: Callable[[], R]) -> R:
     return results[0]
 
 
+def my_share(items: Sequence[T]) -> list[T]:
+    """This rank's part, when `items` are dealt to the ranks in turn."""
+    return list(items[rank() :: world_size()])
+
+
+def in_order(shares: Sequence[Sequence[R]], count: int) -> list[R]:
+    """Every rank's results for `my_share`, back in the order of the `count` items."""
+    return [shares[i % len(shares)][i // len(shares)] for i in range(count)]
+
+
 def share_out(items: Sequence[T], work: Callable[[list[T]], Sequence[R]]) -> list[R]:
     """Deal `items` to the ranks in turn. Each rank gets one result per item, in the order of `items`."""
-    mine = list(items[rank() :: world_size()])
-    shares = on_each(lambda: work(mine) if mine else [])
-    return [shares[i % len(shares)][i // len(shares)] for i in range(len(items))]
+    mine = my_share(items)
+    return in_order(on_each(lambda: work(mine) if mine else []), len(items))

@@ -35,7 +35,7 @@ class RegroupedStep:
         self.trainer, self.replaces = trainer, replaces
         self.largest = bins[0].size
         self.tokens = sum(len(ids) for bin in bins for group in bin.groups for ids in group.ids)
-        mine, device = bins[ranks.rank() :: ranks.world_size()], trainer.accelerator.device
+        mine, device = ranks.my_share(bins), trainer.accelerator.device
         self.planned = []
         for bin, reference in zip(mine, trainer.frozen_reference.of_groups([bin.groups for bin in mine]), strict=True):
             batch = batch_of(bin.groups, pad_token_id=0)

@@ -117,7 +117,7 @@ class C2DPOTrainer(HookedDPOTrainer):
         self.packs = args.pack_pairs is not False
         if self.packs and (reason := self.why_not_packed()):
             self.fall_back(reason)
-        if gold and (self.has_images or self.is_fsdp_enabled or self.splits_sequences):
+        if gold and not self.can_sample:
             raise InputError("`eval_gold_reward_model` samples text, with one process, DDP or DeepSpeed. Unset it.")
         FilteredEpochs.find(self)  # fails now if it cannot work
         passes.precompute_all(self)
@@ -311,6 +311,10 @@ class C2DPOTrainer(HookedDPOTrainer):
 
     def pairs_trained(self) -> int | None:
         return sum(ranks.gather(self.filtered_epochs.pairs_trained)) if self.filtered_epochs else None
+
+    @property
+    def can_sample(self) -> bool:
+        return not (self.has_images or self.is_fsdp_enabled or self.splits_sequences)
 
     def whole_policy(self) -> contextlib.AbstractContextManager:
         """The policy, ready to sample from on each rank by itself. Every rank must enter."""

@@ -46,7 +46,7 @@ class FilteredEpochs:
             )
         if not hasattr(trainer.train_dataset, "num_rows"):
             raise InputError("Filtered DPO drops rows for good, which a streaming data set cannot. Load it whole.")
-        if trainer.has_images or trainer.is_fsdp_enabled or trainer.splits_sequences:
+        if not trainer.can_sample:
             raise InputError("Filtered DPO works on text, with one process, DDP or DeepSpeed; not on images or FSDP.")
         if trainer.args.max_steps <= 0 and found[0].start_epoch >= trainer.args.num_train_epochs:
             raise InputError(f"The filter would start at epoch {found[0].start_epoch}, after the last. Lower that.")

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock, Timeout
 
 from .. import data, files, models, ranks
 from ..errors import InputError, RunError
@@ -104,18 +103,10 @@ def write_pairs(job: Job) -> None:
 
 @contextlib.contextmanager
 def _claim(job: Job) -> Iterator[None]:
-    job.output.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(job.output.with_name(f".{job.output.name}.lock"), blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another run is writing {job.output}.") from None
-    try:
+    with files.locked(job.output.with_name(f".{job.output.name}.lock"), f"Another run is writing {job.output}."):
         if job.output.exists() and not job.overwrite:
             raise InputError(f"{job.output} exists. Choose another --output, or pass --overwrite.")
         yield
-    finally:
-        lock.release()
 
 
 def _read_rows(job: Job) -> list[Row]:
