@@ -1,0 +1,1 @@
+"""The study behind docs/reproduction.md. `benchmarks/reproduce.py` runs it."""
