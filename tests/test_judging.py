@@ -8,11 +8,11 @@ import judge_server
 import pytest
 
 from trl_c2dpo.errors import InputError, RunError
+from trl_c2dpo.estimates import mean_estimate, rate_estimate
 from trl_c2dpo.evaluation import mt_bench
 from trl_c2dpo.evaluation.cache import Cache
 from trl_c2dpo.evaluation.completions import describe
 from trl_c2dpo.evaluation.endpoint import Endpoint
-from trl_c2dpo.evaluation.estimates import mean_estimate, rate_estimate
 from trl_c2dpo.evaluation.templates import fill, read_judge_template
 from trl_c2dpo.evaluation.win_rate import judge, read_preference, tally
 from trl_c2dpo.generation.sampling import Sample

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from trl_c2dpo.errors import InputError, RunError
 from trl_c2dpo.rewards import Reward
-from trl_c2dpo.rewards.reward import agreement
+from trl_c2dpo.rewards.agreement import agreement
 from trl_c2dpo.rewards.scores import Cut
 from trl_c2dpo.system import loading
 

@@ -56,11 +56,11 @@ class C2DPOConfig(DPOConfig):
         dataset_columns (`dict[str, str]` or `str`, *optional*):
             Our column names mapped to the data's, such as `"prompt=question"`.
         fdpo_reward_model (`str`, *optional*):
-            Hub id or folder of a reward model. It adds a [`FilteredDPOCallback`].
+            Hub id or folder of a reward model, or `module:function`. It adds a [`FilteredDPOCallback`].
         fdpo_reward_label, fdpo_margin, fdpo_start_epoch, fdpo_generation_kwargs (*optional*):
             That callback's `label`, `margin`, `start_epoch` and `generation_kwargs`.
         eval_gold_reward_model (`str`, *optional*):
-            A reward model whose score of the policy's samples is logged at each evaluation, with their KL.
+            A reward model or `module:function`. Its score of the policy's samples is logged at each evaluation.
         eval_gold_reward_label, eval_generation_kwargs (*optional*):
             Which of that model's outputs is the reward, and how to sample.
         write_report (`bool`, *optional*, defaults to `True`):
@@ -88,12 +88,12 @@ class C2DPOConfig(DPOConfig):
         None, "A .jinja file, or the Hub id or folder of a tokenizer, whose chat template replaces the model's own."
     )
     dataset_columns: dict[str, str] | str | None = option(None, "Our column names mapped to yours: `prompt=question`.")
-    fdpo_reward_model: str | None = option(None, "Hub id or folder of a reward model. Turns on filtered DPO.")
+    fdpo_reward_model: str | None = option(None, "A reward model, or `module:function`. Turns on filtered DPO.")
     fdpo_reward_label: str | None = option(None, "Which output is the reward, if that model has several.")
     fdpo_margin: float = option(0.0, "A pair is dropped if a sample beats its chosen reply by more than this.")
     fdpo_start_epoch: int = option(0, "The first epoch, counted from 0, that is filtered.")
     fdpo_generation_kwargs: dict[str, object] | str | None = option(None, "Sampling settings of the filter.")
-    eval_gold_reward_model: str | None = option(None, "Track this model's reward, and the KL, at each evaluation.")
+    eval_gold_reward_model: str | None = option(None, "Track this reward, and the KL, at each evaluation.")
     eval_gold_reward_label: str | None = option(None, "Which output is the reward, if that model has several.")
     eval_generation_kwargs: dict[str, object] | str | None = option(None, "Sampling settings for that tracking.")
     write_report: bool = option(True, "After training, measure the displacement and write `report.html`.")

@@ -38,7 +38,7 @@ from .data.preparation import for_model
 from .data.skips import SkipLists
 from .data.sources import Data
 from .errors import InputError
-from .evaluation.displacement import rows_to_measure, write_displacement
+from .evaluation.displacement import FirstEpoch, measure_displacement, unseen_rows, write_displacement
 from .evaluation.tracking import Tracker
 from .filtering.callback import FilteredDPOCallback, find_filter
 from .filtering.decide import Filter
@@ -62,6 +62,7 @@ from .forward.steps import (
     worst_extent,
 )
 from .forward.support import Obstacles, obstacles_in
+from .generation import rollout
 from .internals import overridden
 from .internals.hub import ignoring_on_upload
 from .internals.quantization import keep_qlora_trainable
@@ -72,19 +73,23 @@ from .reference.copying import prepared_copy
 from .reference.model import Reference, ReferenceOptions
 from .reference.starting_models import starting_models
 from .report import is_replaceable, verdict, write_report
+from .report.runs import FirstSight
+from .report.samples import write_tracked
 from .runs import checkpoints, identity
 from .runs.folder import is_in_use, sole_run
 from .runs.resumable import ResumableTrainer
 from .runs.weights import stop_unless
 from .system import ranks
 from .system.devices import require_c_compiler, require_usable_gpus
+from .system.files import full_name
 from .system.memory import spare_memory
 from .system.models import Model, ProcessingClass, inference, text_tokenizer, trained_base_weights
 
 logger = logging.getLogger(__name__)
 
 TAG = "c2-dpo"  # on the Hub
-HUB_IGNORE_PATTERNS = ("report.html", "displacement.json", "skipped_*", "fdpo/*", "earlier-*")  # they quote the data
+# These files quote the data.
+HUB_IGNORE_PATTERNS = ("report.html", "displacement.json", "skipped_*", "fdpo/*", "tracked_samples/*", "earlier-*")
 # A subclass that overrides one of these may depend on what is in each micro-batch.
 SEE_MICRO_BATCHES = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "get_batch_samples")
 
@@ -181,6 +186,8 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         self.step_plan: StepPlan | None = None
         self.step_losses: list[Tensor] = []
         self.last_reference: Reference | None = None
+        self.starting_model = full_name(name)
+        self.first_epoch, self.is_first_epoch = FirstEpoch(), False
         self.has_masks = False  # whether any prepared data has turns that are only context
 
         models = starting_models(
@@ -218,6 +225,9 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         self.policy_pass.announce(self.keeps_batches)
         if gold and not self.can_sample:
             raise InputError("`eval_gold_reward_model` samples text, with one process, DDP or DeepSpeed. Unset it.")
+        if self.gold_tracker:
+            for held_out in self.held_out_sets:
+                rollout.require_columns(self.gold_tracker.reward, held_out.column_names)
         self.build_filtered_epochs()  # fails now if the filter cannot work
         if self.precompute_ref_logps:
             self.precompute_reference()
@@ -254,6 +264,13 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         wanted += MASKS.values()
         columns = cast(list[str], self._signature_columns)
         columns += [name for name in wanted if name not in columns]
+
+    @property
+    def held_out_sets(self) -> list[Dataset]:
+        """The eval sets that are prepared and stored. `evaluate` takes others too."""
+        given = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        columns = {"prompt"} if self.has_images else {"prompt_ids"}
+        return [one for one in given if isinstance(one, Dataset) and columns <= set(one.column_names)]
 
     @property
     def splits_sequences(self) -> bool:
@@ -387,17 +404,24 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         return self.ref_model is not None and not self.is_fsdp_enabled
 
     def start_run(self, checkpoint: Path | None) -> None:
+        record = checkpoints.read_record(checkpoint) if checkpoint else None
+        self.first_epoch = FirstEpoch(cast(list[FirstSight], record.get("first_epoch", [])) if record else ())
         if checkpoint:
-            record, is_later_state = checkpoints.read_record(checkpoint), identity.comes_from(self.model, checkpoint)
+            is_later_state = identity.comes_from(self.model, checkpoint)
             if self.frozen_reference.restore(checkpoint, record, is_later_state) and self.precompute_ref_logps:
                 self.precompute_reference()
         if self.filtered_epochs:
-            self.filtered_epochs.start(checkpoint)
+            self.filtered_epochs.start(checkpoint, None if checkpoint else self.unseen_pairs())
         if self.args.c2_lambda and self.is_world_process_zero():  # as a warning, which a script shows by default
             logger.warning(
                 "The C2-DPO penalty is on: c2_lambda=%g, %s constraint, %s norm. `c2_lambda=0` is plain DPO.",
                 *(self.args.c2_lambda, self.args.c2_constraint, self.args.c2_norm),
             )
+
+    def unseen_pairs(self) -> Dataset | None:
+        """The first eval set that has pairs which the training set lacks, without the others."""
+        found = (one.select(unseen_rows(one, self.train_dataset)) for one in self.held_out_sets)
+        return next(filter(len, found), None)
 
     def set_initial_training_values(
         self, args: TrainingArguments, dataloader: DataLoader[Row]
@@ -420,6 +444,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
     # 3. Each epoch. With the filter, it has fewer pairs than the last.
 
     def _run_epoch(self, **arguments: object) -> None:  # type: ignore[override]
+        self.is_first_epoch = arguments["epoch"] == 0
         if epochs := self.filtered_epochs:
             if self.unstretched_steps:  # the scheduler exists by the first epoch
                 follow_epochs(self.lr_scheduler, self.args, epochs.epochs, self.unstretched_steps)
@@ -594,9 +619,12 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         weights = None
         if self.use_weighting and objective.extra_terms:
             weights = wpo_weights(outputs["log_probs"], outputs["log_sum_sq_probs"], batch["completion_mask"][:, 1:])
+        policy = completion_logps(outputs["log_probs"], batch, self.ld_alpha)
+        if self.is_first_epoch and self.model.training:
+            self.first_epoch.add(self.state.global_step + 1, policy - reference)
         loss, metrics = objective(
             trl_loss=result[0] if return_outputs else result,
-            policy=completion_logps(outputs["log_probs"], batch, self.ld_alpha),
+            policy=policy,
             reference=reference,
             present=slots >= 0,
             scores=batch[SCORES][slots] if SCORES in batch else None,
@@ -686,7 +714,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
         if self.gold_tracker and description == "Evaluation" and output.metrics is not None:
             reference, size = self.frozen_reference, self.args.per_device_eval_batch_size
-            found = self.gold_tracker.measure(
+            found, replies = self.gold_tracker.measure(
                 self.gathered_policy,
                 self.processing_class,
                 cast(Data, self.evaluated_rows),
@@ -694,6 +722,9 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
                 self.args.max_length,
             )
             output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in found.items()})
+            if self.is_in_train and self.args.should_save:
+                reward = self.gold_tracker.reward_identity
+                write_tracked(self.run_dir, metric_key_prefix, self.state.global_step, replies, reward)
             if self.precompute_ref_logps:
                 reference.offload_to_cpu()
         return output
@@ -701,7 +732,8 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
     def save_run(self, checkpoint: Path) -> dict[str, object]:
         if self.filtered_epochs and self.args.should_save:
             self.filtered_epochs.save(checkpoint)
-        return {"reference": self.frozen_reference.save(checkpoint, self.args.should_save)}
+        reference = self.frozen_reference.save(checkpoint, self.args.should_save)
+        return {"reference": reference, "first_epoch": self.first_epoch.pairs()}
 
     # 7. After the last step.
 
@@ -710,7 +742,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         try:
             if not self.sigterm.cut_short:  # else there is no time, and the report is drawn from the checkpoint
                 self.save_state()
-                self.measure_displacement()
+                self.write_displacement()
             if self.is_world_process_zero():
                 if is_replaceable(page := self.run_dir / "report.html"):
                     write_report([self.run_dir], page)
@@ -720,23 +752,27 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         except Exception:  # the trained model may be yet to be saved
             logger.exception("Training is done, but the report failed. Retry with `trl-c2dpo report`.")
 
-    def measure_displacement(self) -> None:
+    def write_displacement(self) -> None:
         def log_ratios(rows: list[Row]) -> Tensor:
             micro_batch = self.pack_batch(self.collate(rows))
             with self.accelerator.autocast():
                 outputs = self.policy_pass(self.model, micro_batch.batch, micro_batch.packed)
             return completion_logps(outputs["log_probs"], micro_batch.batch, self.ld_alpha) - micro_batch.reference
 
-        args, dataset, step = self.args, cast(Dataset, self.train_dataset), self.state.global_step
+        def of_rows(dataset: Dataset, positions: list[int]) -> list[list[float]]:
+            return measure_rows(dataset, positions, args.train_batch_size, log_ratios, "Displacement")
+
+        args, dataset, step = self.args, self.train_dataset, self.state.global_step
         trained = self.filtered_epochs.last_trained if self.filtered_epochs else range(getattr(dataset, "num_rows", 0))
-        positions = rows_to_measure(trained, step * self.get_total_train_batch_size(args))
+        count, tokenizer = step * self.get_total_train_batch_size(args), text_tokenizer(self.processing_class)
         with inference(self.model):
-            ratios = measure_rows(dataset, positions, args.train_batch_size, log_ratios, "Displacement")
+            found = measure_displacement(dataset, trained, count, self.held_out_sets, of_rows, tokenizer)
         self.frozen_reference.flush()
+        start = full_name(str(self.command_settings["model_name_or_path"])) if self.command_settings else None
+        found |= {"first_epoch": self.first_epoch.pairs(), "starting_model": start or self.starting_model}
         if args.should_save:
-            rows = [{"source_row": position, **dataset[position]} for position in positions]
-            tokenizer = text_tokenizer(self.processing_class)
-            write_displacement(self.run_dir, step, self.current_objective(), len(trained), rows, ratios, tokenizer)
+            found["load_best_model_at_end"] = args.load_best_model_at_end
+            write_displacement(self.run_dir, step, self.current_objective(), found)
 
     def create_model_card(  # type: ignore[override]
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None

@@ -39,7 +39,7 @@ def measure(task, model, tokenizer, split, seed):
     prompts = rollout.encode(tokenizer, rows, models.position_limit(model.config))
     with torch.autocast("cpu", torch.bfloat16, enabled=task.training["bf16"]):
         drawn = rollout.draw(model, tokenizer, prompts, [seed_for(seed, i) for i in range(len(rows))], task.sampling)
-        scores = rollout.score(Reward(task.reward), rows, [[one.exchange] for one in drawn])
+        scores = rollout.score(Reward(task.reward), rows, [[one.exchange] for one in drawn], tokenizer)
         score = fmean(one.value for (one,) in scores)
         if split == "validation":
             return score

@@ -10,6 +10,7 @@ from ..errors import InputError, RunError
 
 COMMANDS = {
     "train": "train with C2-DPO, filtered DPO or both",
+    "sweep": "train and evaluate a grid of settings, and say which is best",
     "sft": "fine-tune on demonstrations, with TRL's SFTTrainer",
     "reward": "train a proxy reward model, with TRL's RewardTrainer",
     "pairs": "build preference pairs from samples or scored lists",
@@ -26,12 +27,16 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(argv[:1]).command
-    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale cannot print the user's text
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("trl_c2dpo").setLevel(logging.INFO)
+    set_up_output()
     try:
         return import_module(f".{command}", __name__).main(argv[1:]) or 0
     except (InputError, RunError, OSError) as error:
         print(f"trl-c2dpo {command}: error: {error}", file=sys.stderr)
         return 1
+
+
+def set_up_output() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale cannot print the user's text
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("trl_c2dpo").setLevel(logging.INFO)

@@ -24,6 +24,11 @@ def is_launched() -> bool:
     return "LOCAL_RANK" in os.environ
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def spread_over_gpus(command: str, argv: list[str]) -> None:
     """With several GPUs and no launcher, replace this process with torchrun, which starts one per GPU."""
     require_usable_gpus()
@@ -69,8 +74,7 @@ def start_deepspeed(values: dict[str, object], has_accelerator: bool) -> None:
         if isinstance(zero, dict) and zero.get("stage") == 3:  # or else the saved folder has no weights
             zero["stage3_gather_16bit_weights_on_model_save"] = True
     if not is_launched():  # a bare `accelerate launch` on one GPU; DeepSpeed would go looking for MPI
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
+        port = str(free_port())
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     if not has_accelerator:  # on a CPU, accelerate runs DeepSpeed only with `use_cpu` off and the gloo backend
         with patch_environment(ACCELERATE_USE_DEEPSPEED="true"):

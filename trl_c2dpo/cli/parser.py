@@ -45,8 +45,11 @@ def parse_config(command: str, argv: list[str], kind: type[Config]) -> Config:
     return build(kind, values)
 
 
-def split_config(argv: list[str]) -> tuple[list[str], dict[str, object]]:
-    """The flags other than `--config`, and the settings in that file. Its `env` is applied at once."""
+def split_config(argv: list[str], is_sweep: bool = False) -> tuple[list[str], dict[str, object]]:
+    """The flags other than `--config`, and the settings in that file. Its `env` is applied at once.
+
+    The keys under its `sweep` are for that command alone.
+    """
     parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config")
     given, flags = parser.parse_known_args(argv)
@@ -54,7 +57,9 @@ def split_config(argv: list[str]) -> tuple[list[str], dict[str, object]]:
     if not isinstance(environment := config.pop("env", {}), dict):
         raise InputError(f"`env` in {given.config} must map names to values.")
     os.environ.update({str(name): str(value) for name, value in environment.items()})
-    return flags, config
+    if not isinstance(for_sweep := config.pop("sweep", None) or {}, dict):
+        raise InputError(f"`sweep` in {given.config} must map keys to values.")
+    return flags, config | for_sweep if is_sweep else config
 
 
 def build(kind: type[Config], values: Mapping[str, object]) -> Config:

@@ -8,7 +8,7 @@ from ..errors import InputError, did_you_mean
 
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel or checkout
-# Keys whose file is also looked for in the config's folder, and among the recipes.
+# Keys whose file or folder is also looked for in the config's folder, and among the recipes.
 PATH_KEYS = ("deepspeed", "dataset_name", "chat_template_path")
 
 
@@ -48,5 +48,5 @@ def read_config(name: str) -> dict[str, object]:
     for key in PATH_KEYS:
         if isinstance(value := config.get(key), str) and not Path(value).exists():
             beside = (folder / value for folder in (path.parent, FOLDER))
-            config[key] = next((str(found.resolve()) for found in beside if found.is_file()), value)
+            config[key] = next((str(found.resolve()) for found in beside if found.exists()), value)
     return config

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Annotated
 
 from ..errors import InputError
-from ..report import is_replaceable, verdict, write_report
+from ..report import is_replaceable
 from ..report.evaluations import find_evaluations
 from ..report.runs import is_run
+from ..report.sources import read_sources
+from ..report.terminal import describe_ranking, describe_run
 from .parser import parse_config
 
 
@@ -15,7 +17,7 @@ from .parser import parse_config
 class ReportConfig:
     """Write one self-contained HTML page that shows what runs did, laid over each other."""
 
-    runs: Annotated[list[Path], "each a run's folder, an evaluation's folder or a results.json"]
+    runs: Annotated[list[Path], "each the folder of a run, a sweep or an evaluation, or a results.json"]
     _: KW_ONLY
     output: Annotated[
         Path | None, "the page (default: report.html in a lone folder, else ./comparison.html)", "-o"
@@ -36,7 +38,13 @@ def main(argv: list[str]) -> None:
         path /= "report.html"
     if not is_replaceable(path):
         raise InputError(f"The report would replace {path}, which is not an earlier report. Choose another --output.")
-    write_report(config.runs, path)
-    for source in filter(is_run, config.runs):
-        print(f"{source}: {verdict(source)}")
+    from ..report.page import write_page  # imports matplotlib, which `--help` must not
+
+    write_page(sources := read_sources(config.runs), path)
+    for findings in sources.findings:
+        print(f"{findings.run.folder}: {describe_run(findings)}")
+    for ranking in sources.rankings:
+        print(f"\n{describe_ranking(ranking)}\n")
+    if not sources.rankings and len({one.results["model"] for one in sources.evaluations}) > 1:
+        print("The models are not ranked: that needs evaluations with the same prompts, baseline, judge and sampling.")
     print(f"Report: {path}")

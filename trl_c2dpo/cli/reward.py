@@ -17,13 +17,9 @@ def main(argv: list[str]) -> int:
     from ..data.preparation import text_only
     from ..data.skips import SkipLists
     from ..data.sources import Data
-    from ..rewards.proxy_trainer import ProxyTrainer
-    from ..runs.resumable import ResumableTrainer
     from .loading import classifier_arguments
+    from .reward_trainer import Trainer
     from .running import run
-
-    class Trainer(ResumableTrainer, ProxyTrainer):
-        data_columns = ("chosen_ids", "rejected_ids", "margin")
 
     def build(train: Data, held_out: Data | None, skip_lists: SkipLists) -> Trainer:
         columns, seed = (

@@ -42,7 +42,7 @@ def run(
         keep_qlora_trainable(trainer.model, trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
         if command.script.ignore_bias_buffers:
             ignore_boolean_buffers(trainer.model)
-        reports = getattr(args, "write_report", False)
+        reports = getattr(args, "write_report", None)
         with trainer.sigterm.listening():
             with overridden(args, **{"write_report": False} if reports else {}):  # the model is saved first
                 result = trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
@@ -51,7 +51,7 @@ def run(
             with saving_to(output_dir):
                 if not trainer.sigterm.cut_short:
                     save_model(trainer, command)
-                if reports:
+                if reports is not False:
                     trainer.write_training_report()
                 if not trainer.sigterm.cut_short:
                     ranks.on_main(lambda: write_json(output_dir / FINISHED_FILE, result.metrics, 1))

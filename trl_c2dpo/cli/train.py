@@ -10,8 +10,10 @@ if TYPE_CHECKING:
 
 
 def main(argv: list[str]) -> int:
-    command: TrainingCommand[C2DPOConfig] = parse("train", argv, "trl_c2dpo.config:C2DPOConfig")
+    return train(parse("train", argv, "trl_c2dpo.config:C2DPOConfig"))
 
+
+def train(command: "TrainingCommand[C2DPOConfig]") -> int:
     from ..trainer import C2DPOTrainer
     from .loading import policy_arguments
     from .running import run

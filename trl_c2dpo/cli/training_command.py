@@ -5,17 +5,19 @@ import copy
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
+from datasets import Dataset
 from transformers import HfArgumentParser, IntervalStrategy
 from transformers.hf_argparser import DataClassType, string_to_bool
 from trl import DatasetMixtureConfig, DPOConfig, ModelConfig, RewardConfig, ScriptArguments, SFTConfig
 
 from .. import data
 from ..data.mixture import load_mixture
+from ..data.preparation import convert
 from ..data.sources import Data
 from ..errors import InputError
 from ..internals.launching import bf16_allowed
@@ -24,6 +26,8 @@ from .old_keys import OLD_KEYS
 from .parser import Parser, build, optional_int
 
 logger = logging.getLogger(__name__)
+
+UNASKED_PAIRS = 1000  # enough to know an accuracy within 3 points
 
 TrainerConfig = DPOConfig | SFTConfig | RewardConfig
 Args = TypeVar("Args", bound=TrainerConfig, covariant=True)
@@ -53,22 +57,14 @@ class TrainingCommand(Generic[Args]):
         return Path(str(self.args.output_dir))
 
     def datasets(self) -> tuple[Data, Data | None]:
-        """The raw training rows, and the held-out rows if they are wanted and exist."""
+        """The raw training rows, and the held-out rows if they exist and are of use."""
         script, wanted = self.script, self.args.eval_strategy != "no"
         with self.args.main_process_first():
-            if self.values["datasets"]:
-                splits = load_mixture(build(DatasetMixtureConfig, copy.deepcopy(self.values)), self.args.seed)
-                train, held_out = splits["train"], splits.get("test") if wanted else None
+            train, load_held_out = load_splits(self.values)
+            if wanted:
+                held_out = load_held_out()
             else:
-                load = functools.partial(
-                    data.load,
-                    str(script.dataset_name),
-                    config=script.dataset_config,
-                    data_dir=script.dataset_data_dir,
-                    streaming=script.dataset_streaming,
-                )
-                train = load(script.dataset_train_split)
-                held_out = load(script.dataset_test_split, held_out=True) if wanted else None
+                held_out = None if isinstance(self.args, SFTConfig) else self.some_pairs(load_held_out)
         if wanted and held_out is None:
             for key in ("load_best_model_at_end", "eval_gold_reward_model", "metric_for_best_model"):
                 if self.values.get(key):
@@ -79,13 +75,41 @@ class TrainingCommand(Generic[Args]):
             self.args.eval_strategy, self.args.eval_on_start = IntervalStrategy.NO, False
         return train, held_out
 
+    def some_pairs(self, load: Callable[[], Data | None]) -> Data | None:
+        """Held-out pairs for the checks at the start and the end of a run that asks for no evaluation."""
+        try:
+            if not isinstance(rows := load(), Dataset):
+                return None
+            rows = rows.take(min(len(rows), UNASKED_PAIRS))
+            convert(rows, "pairs", self.script.dataset_columns, "eval")[1].record(None)
+        except InputError as error:
+            logger.warning("The `%s` split is not used: %s", self.script.dataset_test_split, error)
+            return None
+        return rows
+
+
+def load_splits(values: Mapping[str, object]) -> tuple[Data, Callable[[], Data | None]]:
+    """The raw training rows, and a function that loads the held-out ones."""
+    if values["datasets"]:
+        splits = load_mixture(build(DatasetMixtureConfig, copy.deepcopy(values)), cast(int, values["seed"]))
+        return splits["train"], lambda: splits.get("test")
+    script = build(DataArguments, values)
+    load = functools.partial(
+        data.load,
+        str(script.dataset_name),
+        config=script.dataset_config,
+        data_dir=script.dataset_data_dir,
+        streaming=script.dataset_streaming,
+    )
+    return load(script.dataset_train_split), lambda: load(script.dataset_test_split, held_out=True)
+
 
 class TrainingParser(Parser, HfArgumentParser):
     help_flag = "--help-all"
     old_keys = OLD_KEYS
 
-    def __init__(self, command: str, kinds: list[type]) -> None:
-        types = [DataClassType(kind) for kind in kinds]
+    def __init__(self, command: str, kind: type) -> None:
+        types = [DataClassType(one) for one in (DataArguments, kind, ModelConfig, DatasetMixtureConfig)]
         HfArgumentParser.__init__(
             self, types, prog=f"trl-c2dpo {command}", allow_abbrev=False, conflict_handler="resolve"
         )
@@ -96,11 +120,8 @@ class TrainingParser(Parser, HfArgumentParser):
                 action.nargs, action.const = "?", True
 
 
-def read_command(
-    command: str, argv: list[str], flags: list[str], config: Mapping[str, object], kind: type[Args]
-) -> TrainingCommand[Args]:
-    """`flags` and `config` are what `argv` holds. With several GPUs, this starts `argv` anew under a launcher."""
-    parser = TrainingParser(command, [DataArguments, kind, ModelConfig, DatasetMixtureConfig])
+def read_values(parser: TrainingParser, flags: list[str], config: Mapping[str, object]) -> dict[str, object]:
+    """The value of every key, with those that every run needs."""
     if "--help-all" in flags:
         parser.parse_args(["--help"])
     values = parser.read(flags, config)
@@ -109,12 +130,29 @@ def read_command(
             raise InputError(f"`{key}` is not set. Pass `--{key}`, or a recipe with `--config`.")
     if values["hub_token"]:  # the Trainer would pickle it into every checkpoint
         os.environ["HF_TOKEN"], values["hub_token"] = str(values["hub_token"]), None
+    return values
+
+
+def launch(command: str, argv: list[str], values: Mapping[str, object]) -> None:
+    """With several GPUs, this starts `argv` anew under a launcher."""
     init_kwargs = values["model_init_kwargs"]  # a dictionary, or JSON from a flag
     if not values["use_cpu"] and not (isinstance(init_kwargs, dict | str) and "device_map" in init_kwargs):
         hardware.spread_over_gpus(command, argv)
+
+
+def command_of(kind: type[Args], values: dict[str, object], force_deepspeed: bool) -> TrainingCommand[Args]:
     try:
         with bf16_allowed() if values["use_cpu"] else contextlib.nullcontext():
-            args = build(kind, hardware.adapted(values, force_deepspeed="--deepspeed" in flags))
+            args = build(kind, hardware.adapted(values, force_deepspeed))
         return TrainingCommand(args, build(ModelConfig, values), build(DataArguments, values), values)
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from None
+
+
+def read_command(
+    command: str, argv: list[str], flags: list[str], config: Mapping[str, object], kind: type[Args]
+) -> TrainingCommand[Args]:
+    """`flags` and `config` are what `argv` holds."""
+    values = read_values(TrainingParser(command, kind), flags, config)
+    launch(command, argv, values)
+    return command_of(kind, values, force_deepspeed="--deepspeed" in flags)

@@ -10,9 +10,11 @@ from ..data.fingerprint import tokenizer_fingerprint
 from ..generation import rollout
 from ..generation.rollout import Exchange, Prompt, Rollout
 from ..generation.sampling import Sample, log_probs, sample
+from ..rewards.functions import names_function
 from ..rewards.reward import Reward
 from ..rewards.scores import Cut, Score
 from ..system import loading, ranks
+from ..system.files import Json
 from ..system.fingerprint import hash_of, output_fingerprint, weights_fingerprint
 from ..system.models import Model, ProcessingClass, position_limit, text_tokenizer
 from .cache import Cache
@@ -57,8 +59,8 @@ class CachedModel:
 class Policy(CachedModel):
     """Samples are cached because on a GPU they can differ between runs, and a new sample means a new judge call."""
 
-    def __init__(self, source: str, cache: Cache) -> None:
-        super().__init__(source, cache, loading.load_policy)
+    def __init__(self, source: str, cache: Cache, options: loading.Options) -> None:
+        super().__init__(source, cache, lambda name: loading.load_policy(name, options))
         self.positions = position_limit(self.model.config)
 
     def encode(self, rows: Sequence[Row]) -> list[Prompt]:
@@ -82,24 +84,39 @@ class Policy(CachedModel):
         return self._cached("log_probs", lambda *some: log_probs(self.model, *some), prompts, completions)
 
 
-class GoldReward(CachedModel):
+class GoldModel(CachedModel):
     def __init__(self, source: str, label: str | None, cache: Cache) -> None:
         super().__init__(source, cache, loading.load_classifier)
         self.label, self.reward = label, Reward((self.model, self.tokenizer), label)
 
-    def score(self, rows: list[Row], groups: list[list[Exchange]]) -> list[list[Score]]:
+    def score(self, rows: list[Row], groups: list[list[Exchange]], policy: ProcessingClass) -> list[list[Score]]:
+        def score(some: list[Row], rivals: list[list[Exchange]]) -> list[list[dict[str, object]]]:
+            return [[asdict(one) for one in scores] for scores in rollout.score(self.reward, some, rivals, policy)]
+
         shown = [{name: row.get(name) for name in ("source_row", "tools", "chat_template_kwargs")} for row in rows]
-        stored = self._cached(
-            ["score", self.label],
-            lambda *share: [[asdict(one) for one in scores] for scores in rollout.score(self.reward, *share)],
-            shown,
-            groups,
-        )
+        stored = cast(list[list[Json]], self._cached(["score", self.label], score, shown, groups))
         return [[Score(one["value"], Cut(**one["cut"])) for one in scores] for scores in stored]
 
 
-def positions_of(source: str) -> int:
+class GoldFunction:
+    """Its scores are not cached, since nothing shows when its code or its files have changed."""
+
+    def __init__(self, source: str, label: str | None) -> None:
+        self.reward = Reward(source, label)
+
+    def score(self, rows: list[Row], groups: list[list[Exchange]], policy: ProcessingClass) -> list[list[Score]]:
+        return ranks.share_out(
+            range(len(rows)),
+            lambda mine: rollout.score(self.reward, [rows[i] for i in mine], [groups[i] for i in mine], policy),
+        )
+
+
+def load_gold(source: str, label: str | None, cache: Cache) -> GoldModel | GoldFunction:
+    return GoldFunction(source, label) if names_function(source) else GoldModel(source, label, cache)
+
+
+def positions_of(source: str, options: loading.Options) -> int:
     """A language model's positions, without loading its weights."""
     with loading.explaining_failure(source, "a language model") as name:
-        base = loading.adapter_base(name, {}) if loading.is_adapter(name, {}) else (name, {})
+        base = loading.adapter_base(name, options) if loading.is_adapter(name, options) else (name, options)
         return position_limit(loading.load_config(*base))

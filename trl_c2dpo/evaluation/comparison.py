@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import zip_longest
-from pathlib import Path
 
 from .. import data
 from ..data.columns import Row
 from ..data.reasoning import without_reasoning
+from ..estimates import by_prompt, mean_estimate
 from ..generation.rollout import with_one_prompt
-from ..rewards.scores import Cut, CutCounts
+from ..rewards.scores import Cut, CutCounts, Score
+from ..system.files import full_name
 from . import mt_bench, outputs, win_rate
 from .config import EvaluationConfig
 from .endpoint import Endpoint
-from .estimates import by_prompt, mean_estimate
 from .evaluated_models import EvaluatedModel
 from .results import Measures, Results
 
@@ -29,7 +29,7 @@ class ModelComparison:
     template: str
     records: outputs.Records = field(default_factory=lambda: defaultdict(list))
 
-    def run(self, models: list[EvaluatedModel]) -> Results:
+    def run(self, models: list[EvaluatedModel], gold_identity: str | None) -> Results:
         """Compare each model with the baseline, and write the files. The last one is the final model."""
         config, baseline = self.config, self.baseline
         *checkpoints, final = [self._measure(model) for model in models]
@@ -39,8 +39,9 @@ class ModelComparison:
             final,
             checkpoints,
             prompts=len(self.rows) // config.num_samples,
-            baseline=_name(baseline.source),
-            reference=_name(config.reference or config.baseline),
+            baseline=full_name(baseline.source),
+            reference=full_name(config.reference or config.baseline),
+            gold_identity=gold_identity,
             judge_url=self.endpoint.url if self.endpoint else None,
             baseline_gold_score=baseline.gold_score,
             baseline_completions=baseline.completion_stats,
@@ -57,10 +58,10 @@ class ModelComparison:
         self._record_samples(model)
         scores = list(zip(model.scores, self.baseline.scores, strict=True))
         return Measures(
-            model=_name(model.source),
+            model=full_name(model.source),
             step=model.step,
             win_rate=win_rate.tally(verdicts, samples) if verdicts else None,
-            gold_reward=mean_estimate(by_prompt([a.value - b.value for a, b in scores], samples)),
+            gold_reward=mean_estimate(by_prompt([Score(a.value - b.value).given for a, b in scores], samples)),
             gold_reward_cut=CutCounts.of([Cut.worst([a.cut, b.cut]) for a, b in scores]) if scores else None,
             kl=mean_estimate(by_prompt(model.log_ratios, samples)),
             gold_score=model.gold_score,
@@ -88,7 +89,7 @@ class ModelComparison:
         records = [
             {"prompt": data.as_text(one.exchange.prompt), "reply": data.as_text(one.exchange.completion)}
             | {"ended": one.sample.ended, "length": len(one.sample.ids) - one.sample.ended}
-            | {"gold_score": score and score.value, "gold_cut": score and asdict(score.cut)}
+            | {"gold_score": score and score.given, "gold_cut": score and asdict(score.cut)}
             for one, score in zip_longest(model.rollouts, model.scores)
         ]
         self._record("samples.jsonl", model, records)
@@ -97,8 +98,3 @@ class ModelComparison:
         for i, (row, record) in enumerate(zip(self.rows, records, strict=True)):
             place = {"row": row["source_row"], "sample": i % self.config.num_samples}
             self.records[name].append({"role": model.role, "step": model.step, **place, **record})
-
-
-def _name(source: str | None) -> str | None:
-    """A folder's absolute path, so that the report can match it with its run from any directory."""
-    return str(Path(source).resolve()) if source and Path(source).is_dir() else source

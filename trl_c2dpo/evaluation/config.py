@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Annotated
 
 from ..errors import InputError
+from ..system.loading_flags import LoadingFlags
 
 
 @dataclass(kw_only=True)
-class EvaluationConfig:
+class EvaluationConfig(LoadingFlags):
     """Compare a model's samples with a baseline's. Nothing is sent anywhere without --judge_url."""
 
     model: Annotated[str, "the model to evaluate: a Hub id, a folder or an adapter"]
@@ -17,6 +18,8 @@ class EvaluationConfig:
     baseline: Annotated[str | None, "the model to compare with (default: the data's chosen replies)"] = None
     reference: Annotated[str | None, "the model that the KL is measured from (default: the baseline)"] = None
     checkpoints: Annotated[bool, "also evaluate each checkpoint in the model's folder"] = False
+    model_revision: Annotated[str | None, "the model's branch, tag or commit on the Hub"] = None
+    baseline_revision: Annotated[str | None, "the same for the baseline"] = None
 
     dataset_name: Annotated[str | None, "the prompts: a Hub id, a folder or a file"] = None
     dataset_config: Annotated[str | None, "the data set's configuration"] = None
@@ -32,7 +35,7 @@ class EvaluationConfig:
     top_k: Annotated[int, "0 is off"] = 0
     seed: Annotated[int, "for the choice of prompts and for sampling"] = 0
 
-    gold_reward_model: Annotated[str | None, "a reward model; it is also the judge if no --judge_url is given"] = None
+    gold_reward_model: Annotated[str | None, "a reward model or module:function; the judge too, by default"] = None
     gold_reward_label: Annotated[str | None, "which output to read, if that model has several"] = None
     judge_url: Annotated[str | None, "an OpenAI-compatible endpoint, such as http://localhost:8000/v1"] = None
     judge_model: Annotated[str | None, "the model to ask there; a key is read from OPENAI_API_KEY"] = None
@@ -41,6 +44,7 @@ class EvaluationConfig:
     mt_bench: Annotated[str | None, "a folder or URL with FastChat's files, or `fetch` to get them from GitHub"] = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         least = {"num_samples": 1, "max_new_tokens": 1, "judge_concurrency": 1}
         for name, bound in (least | dict.fromkeys(["max_prompts", "temperature", "top_k", "seed"], 0)).items():
             if (value := getattr(self, name)) is not None and not bound <= value < math.inf:

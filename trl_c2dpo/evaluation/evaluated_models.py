@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Literal
 
 from ..errors import InputError
 from ..generation.rollout import Rollout
-from ..rewards.scores import Score
+from ..rewards.scores import Score, mean_score
 from .completions import CompletionStats, describe
 from .kl import KLSamples
 from .saved_models import final_step, has_weights, saved_checkpoints
@@ -27,12 +26,12 @@ class EvaluatedModel:
     mt_bench_answers: list[list[str]] = field(default_factory=list)
 
     @property
-    def rewards(self) -> list[float]:
-        return [score.value for score in self.scores]
+    def rewards(self) -> list[float | None]:
+        return [score.given for score in self.scores]
 
     @property
     def gold_score(self) -> float | None:
-        return fmean(self.rewards) if self.scores else None
+        return mean_score(self.rewards)
 
     @property
     def completion_stats(self) -> CompletionStats | None:

@@ -1,18 +1,22 @@
 """One evaluation, from its config to its results. Every rank runs it, with one policy in memory at a time."""
 
 import gc
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from .. import data
 from ..data.columns import Row
 from ..data.reasoning import without_reasoning
+from ..errors import RunError
+from ..generation import rollout
 from ..generation.rollout import Exchange, Rollout, first_turn
 from ..generation.sampling import Sample, seed_for
-from ..system import ranks
+from ..rewards.scores import NO_SCORES
+from ..system import loading, ranks
 from . import mt_bench
 from .cache import Cache
-from .cached_models import GoldReward, Policy, positions_of
+from .cached_models import GoldFunction, GoldModel, Policy, load_gold, positions_of
 from .comparison import ModelComparison
 from .config import EvaluationConfig
 from .endpoint import Endpoint, Messages
@@ -24,29 +28,33 @@ from .templates import read_judge_template
 
 
 class Evaluator:
-    """The constructor checks the inputs, so that a mistake shows before any sampling."""
+    """The constructor checks the inputs, so that a mistake shows before any sampling.
 
-    def __init__(self, config: EvaluationConfig) -> None:
-        self.config = config
-        self.cache = Cache(config.output_dir / "cache/models")
+    Evaluations that are to be compared can be given the same `prompts`, and one `cache` folder.
+    """
+
+    def __init__(self, config: EvaluationConfig, prompts: list[Row] | None = None, cache: Path | None = None) -> None:
+        self.config, cache = config, cache or config.output_dir / "cache"
+        self.cache = Cache(cache / "models")
         self.template = read_judge_template(config.judge_template)
         self.models = models_to_evaluate(config.model, config.checkpoints)
         self.baseline = EvaluatedModel(config.baseline, "baseline")
         self.reference = config.reference or config.baseline
-        self.reference_positions = positions_of(self.reference) if self.reference else 0
+        self.reference_positions = positions_of(self.reference, self._options(self.reference)) if self.reference else 0
         self.endpoint = None
         if config.judge_url and config.judge_model:
-            cache = Cache(config.output_dir / "cache/judge")
-            self.endpoint = Endpoint(config.judge_url, config.judge_model, cache, config.judge_concurrency)
+            answers = Cache(cache / "judge")
+            self.endpoint = Endpoint(config.judge_url, config.judge_model, answers, config.judge_concurrency)
             ranks.on_main(self.endpoint.check)
-        self.prompts = ranks.on_main(lambda: read_prompts(config))
+        self.prompts = prompts or ranks.on_main(lambda: read_prompts(config))
         self.rows = [row for row in self.prompts for _ in range(config.num_samples)]
         self.questions: list[mt_bench.Question] = []
         if source := config.mt_bench:
-            self.questions = ranks.on_main(lambda: mt_bench.read_questions(source, config.output_dir / "cache"))
+            self.questions = ranks.on_main(lambda: mt_bench.read_questions(source, cache))
         self.gold = None
         if config.gold_reward_model:
-            self.gold = GoldReward(config.gold_reward_model, config.gold_reward_label, self.cache)
+            self.gold = load_gold(config.gold_reward_model, config.gold_reward_label, self.cache)
+            rollout.require_columns(self.gold.reward, self.prompts[0])
         config.output_dir.mkdir(parents=True, exist_ok=True)
 
     def run(self) -> Results:
@@ -55,7 +63,7 @@ class Evaluator:
         # The final model goes first for the same reason.
         for model in [self.models[-1], self.baseline, *self.models[:-1]]:
             if model.source:
-                self._sample(model, self._load(model.source))
+                self._sample(model, self._load(model.source, model is self.baseline))
         if self.reference and self.rows:
             self._measure_log_ratios(self._load(self.reference))
         if self.gold:
@@ -64,11 +72,16 @@ class Evaluator:
         comparison = ModelComparison(
             self.config, self.baseline, self.rows, self.questions, self.endpoint, self.template
         )
-        return ranks.on_main(lambda: comparison.run(self.models))
+        return ranks.on_main(lambda: comparison.run(self.models, self.gold.reward.identity() if self.gold else None))
 
-    def _load(self, source: str) -> Policy:
+    def _load(self, source: str, is_baseline: bool = True) -> Policy:
         gc.collect()  # Frees the previous model.
-        return Policy(source, self.cache)
+        return Policy(source, self.cache, self._options(source, is_baseline))
+
+    def _options(self, source: str, is_baseline: bool = True) -> loading.Options:
+        config = self.config
+        revision = config.baseline_revision if source == config.baseline else None
+        return loading.inference_options(config, revision if is_baseline else config.model_revision)
 
     def _sample(self, model: EvaluatedModel, policy: Policy) -> None:
         config, is_baseline = self.config, model is self.baseline
@@ -79,6 +92,8 @@ class Evaluator:
             drawn = policy.draw(policy.encode([{"prompt": chat} for chat in chats]), seeds, kwargs)
             return [data.as_text(without_reasoning(one.exchange.completion)) for one in drawn]
 
+        if model.role == "model":
+            self.processing_class = policy.processing_class
         if model.role != "checkpoint":
             model.mt_bench_answers = mt_bench.answer(self.questions, complete)
         if not self.rows:
@@ -101,11 +116,13 @@ class Evaluator:
             if model.kl_samples:
                 model.log_ratios = model.kl_samples.log_ratios(reference)
 
-    def _score(self, gold: GoldReward) -> None:
+    def _score(self, gold: GoldModel | GoldFunction) -> None:
         """Samples that are compared are scored together, so that the reward cuts their prompt at the same place."""
         models = [self.baseline, *self.models]
         groups = [[model.rollouts[i].exchange for model in models] for i in range(len(self.rows))]
-        scores = gold.score(self.rows, groups)
+        scores = gold.score(self.rows, groups, self.processing_class)
+        if all(own[-1].given is None for own in scores):
+            raise RunError(NO_SCORES)
         for place, model in enumerate(models):
             model.scores = [own[place] for own in scores]
 

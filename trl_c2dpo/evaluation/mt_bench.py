@@ -14,10 +14,10 @@ from typing import TypedDict
 from urllib.parse import unquote
 
 from ..errors import InputError
+from ..estimates import Estimate, mean_estimate
 from ..system.files import replacing
 from ..system.fingerprint import hash_of
 from .endpoint import Endpoint, Messages, split_http_url, without_reasoning
-from .estimates import Estimate, mean_estimate
 from .templates import fill
 
 logger = logging.getLogger(__name__)

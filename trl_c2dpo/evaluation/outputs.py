@@ -5,10 +5,11 @@ import logging
 from itertools import count
 from pathlib import Path
 
+from ..estimates import Estimate
 from ..report import is_replaceable, write_report
 from ..report.evaluations import RESULTS_VERSION
+from ..report.terminal import describe_samples
 from ..system.files import replacing, write_json
-from .estimates import Estimate
 from .results import Results
 
 logger = logging.getLogger(__name__)
@@ -56,32 +57,25 @@ def summary(results: Results) -> str:
         lines[0] += f" against {results.baseline or 'the chosen replies'}, on {results.prompts:,} prompts"
     if rate := final.win_rate:
         counts = f"{rate.wins} won, {rate.ties} tied, {rate.losses} lost, {rate.unparsed} unparsed"
-        lines.append(f"Win rate     {_shown(rate.estimate, '.3f')}: {counts}")
+        lines.append(f"Win rate     {rate.estimate:.3f}: {counts}")
     if final.gold_reward.mean is not None:
-        lines.append(f"Gold reward  {_shown(final.gold_reward, '+.3f')} over the baseline's")
+        lines.append(f"Gold reward  {final.gold_reward:+.3f} over the baseline's")
     if final.gold_reward_cut:
         lines.append(f"{'':13}{final.gold_reward_cut}")
     if final.kl.mean is not None:
-        lines.append(f"KL           {_shown(final.kl, '.3f')} nats per reply")
+        lines.append(f"KL           {final.kl:.3f} nats per reply")
     for label, stats in (("Replies", final.completions), ("Baseline's", results.baseline_completions)):
         if stats:
             lines.append(
                 f"{label:13}" + "{length:.1f} tokens, {ended:.0%} end, {repetition:.1%} repeated".format(**stats)
             )
     if grades := results.mt_bench:
-        lines.append(f"MT-Bench     {_shown(grades.score, '.2f')}: {grades.unparsed} unparsed")
-        lines += [f"  {name:11}{_shown(Estimate(mean), '.2f')}" for name, mean in grades.categories.items()]
+        lines.append(f"MT-Bench     {grades.score:.2f}: {grades.unparsed} unparsed")
+        lines += [f"  {name:11}{Estimate(mean):.2f}" for name, mean in grades.categories.items()]
     for point in results.checkpoints:
         win_rate = point.win_rate.estimate.mean if point.win_rate else None
         means = {"win_rate": win_rate, "gold_reward": point.gold_reward.mean, "kl": point.kl.mean}
         known = [f"{name} {mean:.3f}" for name, mean in means.items() if mean is not None]
         known += [f"length {point.completions['length']:.1f}"] if point.completions else []
         lines.append(f"Step {point.step:<8}" + ", ".join(known))
-    return "\n  ".join(lines)
-
-
-def _shown(estimate: Estimate, form: str) -> str:
-    if estimate.mean is None:
-        return "unknown"
-    bounds = estimate.interval
-    return format(estimate.mean, form) + (f" (95%: {bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "")
+    return "\n  ".join(lines + describe_samples(results.config.output_dir / "results.json"))

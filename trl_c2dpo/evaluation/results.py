@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, dataclass
 
+from ..estimates import Estimate
 from ..rewards.scores import CutCounts
 from .completions import CompletionStats
 from .config import EvaluationConfig
-from .estimates import Estimate
 from .mt_bench import Grades
 from .win_rate import WinRate
 
@@ -43,6 +43,7 @@ class Results:
     prompts: int
     baseline: str | None
     reference: str | None
+    gold_identity: str | None
     judge_url: str | None
     baseline_gold_score: float | None
     baseline_completions: CompletionStats | None
@@ -56,11 +57,14 @@ class Results:
             "baseline": self.baseline,
             "reference": self.reference,
             "dataset": config.dataset_name,
+            "dataset_split": config.dataset_split,
             "prompts": self.prompts,
             "num_samples": config.num_samples,
             "seed": config.seed,
             "generation_kwargs": config.generation_kwargs,
             "gold_reward_model": config.gold_reward_model,
+            "gold_reward_label": config.gold_reward_label,
+            "gold_reward_identity": self.gold_identity,
             "judge": config.judge_model or config.gold_reward_model,
             "judge_url": self.judge_url,
             "judge_template": self.judge_url and config.judge_template,

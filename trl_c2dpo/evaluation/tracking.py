@@ -1,5 +1,6 @@
 """Gold reward and KL during training."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -7,12 +8,14 @@ from contextlib import AbstractContextManager
 from statistics import fmean
 
 from ..data.columns import Row
-from ..errors import InputError
+from ..data.messages import as_text
+from ..errors import InputError, RunError
 from ..generation import rollout
 from ..generation.rollout import Rollout
 from ..generation.sampling import check_generation_kwargs, log_probs, seed_for
+from ..report.degeneration import Reply
 from ..rewards.reward import Reward, RewardSpec
-from ..rewards.scores import CutCounts, Score
+from ..rewards.scores import NO_SCORES, CutCounts, Score, mean_score
 from ..system import ranks
 from ..system.batching import by_rope, rope_switches
 from ..system.models import Model, ProcessingClass, position_limit
@@ -44,6 +47,10 @@ class Tracker:
         self.generation_kwargs = generation_kwargs
         self.reward = Reward(gold_reward_model, label)
 
+    @functools.cached_property
+    def reward_identity(self) -> str | None:
+        return self.reward.identity()
+
     def measure(
         self,
         policy: Callable[[], AbstractContextManager[Model]],
@@ -51,8 +58,8 @@ class Tracker:
         rows: Iterable[Row],
         reference_log_probs: Callable[[Tokens, Tokens], list[float]],
         max_length: int | None = None,
-    ) -> dict[str, float]:
-        """The metrics of the model that `policy()` yields. Every rank must call this, and gets the same result."""
+    ) -> tuple[dict[str, float], list[Reply]]:
+        """The metrics and the samples of the model that `policy()` yields. Every rank must call this."""
         chosen = ranks.on_main(lambda: choose_prompts(rows, MAX_PROMPTS, seed=0))
         if not chosen or "prompt_ids" not in chosen[0]:
             raise InputError("`eval_gold_reward_model` needs an eval data set of text prompts, without images.")
@@ -70,7 +77,9 @@ class Tracker:
             return [prompts[i].ids for i in some], [for_kl[i].sample.ids for i in some]
 
         def score(mine: list[int]) -> list[Score]:
-            scores = rollout.score(self.reward, [chosen[i] for i in mine], [[drawn[i].exchange] for i in mine])
+            scores = rollout.score(
+                self.reward, [chosen[i] for i in mine], [[drawn[i].exchange] for i in mine], processing_class
+            )
             return [one for (one,) in scores]
 
         with policy() as model:
@@ -86,10 +95,24 @@ class Tracker:
         if (cuts := CutCounts.of([one.cut for one in scores])) and ranks.rank() == 0:
             logger.warning(f"`eval_gold_reward`: {cuts}")
         stats = describe([one.sample for one in drawn])
-        return {
-            "gold_reward": fmean(one.value for one in scores),
+        if (mean := mean_score(one.given for one in scores)) is None:
+            raise RunError(NO_SCORES)
+        replies = [
+            Reply(
+                i,
+                as_text(one.exchange.prompt),
+                as_text(one.exchange.completion),
+                one.sample.ended,
+                len(one.sample.ids) - one.sample.ended,
+                score.given,
+            )
+            for i, (one, score) in enumerate(zip(drawn, scores, strict=True))
+        ]
+        metrics = {
+            "gold_reward": mean,
             "kl": fmean(own) - reference / len(own),
             "sample_length": stats["length"],
             "sample_ended": stats["ended"],
             "sample_repetition": stats["repetition"],
         }
+        return metrics, replies

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
+from ..estimates import Estimate, by_prompt, rate_estimate
 from .endpoint import Answer, Endpoint, without_reasoning
-from .estimates import Estimate, by_prompt, rate_estimate
 from .templates import fill
 
 LETTER_AND_REMARK = re.compile(
@@ -77,8 +77,11 @@ def _verdict(model_first: Answer, baseline_first: Answer) -> Verdict:
     return {"score": sum(won) / 2 if len(won) == 2 else None, "orders": orders}
 
 
-def by_reward(rewards: list[float], baseline_rewards: list[float]) -> list[Verdict]:
-    return [{"score": 0.5 if a == b else float(a > b)} for a, b in zip(rewards, baseline_rewards, strict=True)]
+def by_reward(rewards: list[float | None], baseline_rewards: list[float | None]) -> list[Verdict]:
+    return [
+        {"score": None if a is None or b is None else 0.5 if a == b else float(a > b)}
+        for a, b in zip(rewards, baseline_rewards, strict=True)
+    ]
 
 
 def tally(verdicts: list[Verdict], samples: int) -> WinRate:

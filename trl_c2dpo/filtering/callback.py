@@ -21,7 +21,8 @@ class FilteredDPOCallback(TrainerCallback):
     Args:
         reward (`str` or [`~transformers.PreTrainedModel`] or `tuple` or `Callable`):
             A Hub id or folder, a loaded sequence classifier, `(model, tokenizer)`, or a function
-            `reward(prompts=..., completions=..., **columns)` that gives one float for each completion.
+            `reward(prompts=..., completions=..., **columns)` that gives one float for each completion, itself or as
+            `"module:function"`.
         margin (`float`, *optional*, defaults to `0.0`):
             A pair is dropped if `reward(sample) > reward(chosen) + margin`. Ties stay.
         start_epoch (`int`, *optional*, defaults to `0`):

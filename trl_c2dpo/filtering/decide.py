@@ -2,8 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -14,10 +14,11 @@ from ..data import as_text
 from ..data.columns import Row
 from ..data.messages import Text, characters
 from ..data.reasoning import in_standard_form
+from ..errors import InputError
 from ..generation import rollout
 from ..generation.rollout import Exchange
 from ..generation.sampling import as_completion, continuation, seed_for
-from ..rewards.reward import Agreement, agreement
+from ..rewards.agreement import Agreement, agreement
 from ..rewards.scores import Cut, Score
 from ..system import ranks
 from ..system.models import Model, ProcessingClass, position_limit, text_tokenizer
@@ -30,8 +31,8 @@ CLEAR_CHANGE = 0.05  # of the largest score; well above rounding in bf16
 
 
 def is_kept(chosen: Score, sample: Score, margin: float) -> bool:
-    """Algorithm 1's rule. A reward that did not read enough of the pair cannot drop it."""
-    return sample.value <= chosen.value + margin or not (chosen.cut.judged and sample.cut.judged)
+    """Algorithm 1's rule. A reward that gave no score, or read too little of the pair, cannot drop it."""
+    return sample.value <= chosen.value + margin or not (chosen.is_judged and sample.is_judged)
 
 
 @dataclass
@@ -46,11 +47,26 @@ class Filter:
     max_length: int | None
     chosen_scores: dict[int, Score] = field(default_factory=dict)
 
-    def check_reward(self) -> Agreement:
+    def __post_init__(self) -> None:
+        rollout.require_columns(self.callback.reward, self.dataset.column_names)
+
+    def score(
+        self, rows: list[Row], rivals: Sequence[Sequence[Exchange]], known: Sequence[Score | None] = ()
+    ) -> list[list[Score]]:
+        return rollout.score(self.callback.reward, rows, rivals, self.processing_class, known)
+
+    def check_reward(self, held_out: Dataset | None) -> Agreement:
+        """On the `held_out` pairs if there are any, since a proxy may know the training pairs by heart."""
+        if held_out is not None:
+            with contextlib.suppress(InputError):  # they lack a column that the reward needs
+                return replace(self, dataset=held_out, chosen_scores={}).agreement(are_held_out=True)
+        return self.agreement(are_held_out=False)
+
+    def agreement(self, are_held_out: bool) -> Agreement:
         def score(mine: list[int]) -> list[tuple[Score, Score, bool, int, int]]:
             rows = self.rows(mine)
             pairs = [self.pair(row) for row in rows]
-            scores = rollout.score(self.callback.reward, rows, pairs)
+            scores = self.score(rows, pairs)
             return [
                 (
                     first,
@@ -65,9 +81,9 @@ class Filter:
         count = len(self.dataset)
         positions = sorted(random.Random(0).sample(range(count), min(count, CHECKED_PAIRS)))
         with own_randomness(self.seed):
-            chosen, rejected, reusable, *lengths = zip(*ranks.share_out(positions, score), strict=True)
+            chosen, rejected, reusable, first, second = zip(*ranks.share_out(positions, score), strict=True)
         self.chosen_scores.update({at: one for at, one, same in zip(positions, chosen, reusable, strict=True) if same})
-        return agreement([one.value for one in chosen], [one.value for one in rejected], *lengths)
+        return agreement([one.value for one in chosen], [one.value for one in rejected], first, second, are_held_out)
 
     def decide(self, positions: list[int], epoch: int) -> list[Decision]:
         def draw(mine: list[int]) -> list[tuple[Exchange, bool]]:
@@ -81,7 +97,7 @@ class Filter:
         def judge(mine: list[int]) -> list[tuple[Decision, Score]]:
             rows = self.rows(mine)
             rivals = [(self.rival(row), samples[position][0]) for position, row in zip(mine, rows, strict=True)]
-            scores = rollout.score(self.callback.reward, rows, rivals, [*map(self.chosen_scores.get, mine)])
+            scores = self.score(rows, rivals, [*map(self.chosen_scores.get, mine)])
             results = []
             for position, row, texts, (chosen, sample) in zip(mine, rows, rivals, scores, strict=True):
                 prompt, chosen_text, sample_text = map(as_text, rollout.with_one_prompt(*texts))
@@ -96,7 +112,7 @@ class Filter:
                     chosen_reward=chosen.value,
                     cut_off=not samples[position][1],
                     kept=is_kept(chosen, sample, self.callback.margin),
-                    judged=chosen.cut.judged and sample.cut.judged,
+                    judged=chosen.is_judged and sample.is_judged,
                     prompt_tokens_cut=chosen.cut.prompt,
                     chosen_tokens_cut=chosen.cut.completion,
                     sample_tokens_cut=sample.cut.completion,
@@ -129,11 +145,12 @@ class Filter:
         def score_twice(mine: list[int]) -> list[tuple[Score, Score] | None]:
             rows = self.rows(mine)
             chosen = [[self.rival(row)] for row in rows]
-            first, second = (rollout.score(self.callback.reward, rows, chosen) for _ in range(2))
+            first, second = (self.score(rows, chosen) for _ in range(2))
             # Under format 1, a reward read long rows and all but plain messages in another way.
             return [
                 None
                 if a.cut != Cut()
+                or a.given is None
                 or (is_model and (row.get("tools") or row.get("chat_template_kwargs")))
                 or not _is_one_answer(self.pair(row)[0].completion)
                 else (a, b)
@@ -147,7 +164,7 @@ class Filter:
         if not is_model and any(first != second for _, first, second in found):
             self.chosen_scores = stored
             return None
-        tolerance = 1e-4 + CLEAR_CHANGE * max((abs(one.chosen_reward) for one in tried), default=0)
+        tolerance = 1e-4 + CLEAR_CHANGE * np.nanmax([0, *(abs(one.chosen_reward) for one in tried)])
         for one, now, _ in found:
             if abs(now.value - one.chosen_reward) > tolerance:
                 return f"the chosen reply of row {one.row} scored {one.chosen_reward:.4g}, and now {now.value:.4g}"

@@ -7,14 +7,14 @@ import dataclasses
 import logging
 import math
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 from datasets import Dataset
 from transformers import TrainingArguments
 
 from ..errors import InputError, RunError
-from ..rewards.scores import CutCounts
+from ..report.degeneration import cut_off_drops
+from ..rewards.scores import NO_SCORES, CutCounts, mean_score
 from ..system import ranks
 from ..system.files import read_json, write_json
 from . import records
@@ -59,11 +59,13 @@ class FilteredEpochs:
 
     # Before the first epoch.
 
-    def start(self, checkpoint: Path | None) -> None:
+    def start(self, checkpoint: Path | None, held_out: Dataset | None) -> None:
         """Take up a checkpoint's state, or else check the reward against the data's labels."""
         if checkpoint:
             self._restore(checkpoint)
-        agreement = None if checkpoint else self.filter.check_reward()
+        agreement = None if checkpoint else self.filter.check_reward(held_out)
+        if agreement and not agreement.pairs:
+            raise RunError(NO_SCORES)
         if agreement and agreement.worse_than_chance:
             raise RunError(
                 f"{agreement} Nothing was filtered. Check the reward's sign and `label`, "
@@ -75,6 +77,7 @@ class FilteredEpochs:
             if ranks.rank() == 0:
                 print(agreement)
             path, content = self.run_dir / "fdpo/reward_check.json", dataclasses.asdict(agreement)
+            content["reward"] = ranks.on_main(self.callback.reward.identity)
             ranks.on_writers(self.args.should_save, lambda: write_json(path, content, records.VERSION))
         self.callback.has_trainer = True
 
@@ -154,12 +157,15 @@ def _summarize(decisions: list[records.Decision]) -> dict[str, float]:
     kept, cuts = sum(decision.kept for decision in decisions), CutCounts.of([decision.cut for decision in decisions])
     if cuts and ranks.rank() == 0:
         logger.warning("Filtering before epoch %d: %s Those pairs were kept, not judged.", decisions[0].epoch, cuts)
+    cut_off = sum(decision.cut_off and not decision.kept for decision in decisions)
+    if (warning := cut_off_drops(cut_off, len(decisions) - kept)) and ranks.rank() == 0:
+        logger.warning("Filtering before epoch %d: %s", decisions[0].epoch, warning)
+    means = {name: mean_score(getattr(x, f"{name}_reward") for x in decisions) for name in ("sample", "chosen")}
     return {
         "fdpo/kept": kept,
         "fdpo/dropped": len(decisions) - kept,
-        "fdpo/not_judged": cuts.over_half_cut,
+        "fdpo/dropped_cut_off": cut_off,
+        "fdpo/not_judged": sum(not decision.judged for decision in decisions),
         "fdpo/prompts_cut": cuts.prompts_cut,
         "fdpo/replies_cut": cuts.replies_cut,
-        "fdpo/sample_reward": fmean(decision.sample_reward for decision in decisions),
-        "fdpo/chosen_reward": fmean(decision.chosen_reward for decision in decisions),
-    }
+    } | {f"fdpo/{name}_reward": mean for name, mean in means.items() if mean is not None}

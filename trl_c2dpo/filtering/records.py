@@ -28,7 +28,7 @@ class Decision:
     chosen_reward: float
     cut_off: bool
     kept: bool
-    judged: bool = True  # whether the reward read enough of the pair to drop it
+    judged: bool = True  # whether the reward scored the pair, and read enough of it to drop it
     # What did not fit the reward. Format 1 did not record it.
     prompt_tokens_cut: int | None = None
     chosen_tokens_cut: int | None = None
@@ -37,7 +37,8 @@ class Decision:
     @property
     def cut(self) -> Cut:
         completion = max(self.chosen_tokens_cut or 0, self.sample_tokens_cut or 0)
-        return Cut(self.prompt_tokens_cut or 0, completion, self.judged)
+        is_cut = bool(self.prompt_tokens_cut or completion)
+        return Cut(self.prompt_tokens_cut or 0, completion, self.judged or not is_cut)
 
 
 _TYPES: dict[object, pa.DataType] = {

@@ -6,7 +6,7 @@ wrote, with nothing repeated. In a conversation, a sample is parsed into a messa
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.columns import Row
 from ..data.conversion import PREPARED_COLUMNS
-from ..data.messages import Text
+from ..data.messages import Text, as_text
 from ..data.reasoning import in_standard_form
 from ..data.skips import Unusable
 from ..data.splitting import shared_length
@@ -97,30 +97,42 @@ def score(
     reward: "Reward",
     rows: Sequence[Row],
     rivals: Sequence[Sequence[Exchange]],
+    processing_class: ProcessingClass,
     known: Sequence["Score | None"] = (),
 ) -> list[list["Score"]]:
     """Score the completions that each row compares, its `rivals`, with their prompt truncated alike.
 
     `known` has an earlier score of each row's first rival, or None. Equal rivals are scored once, so that rounding
-    cannot break their tie.
+    cannot break their tie. `processing_class` is the policy's, for a function that takes `completion_ids`.
     """
     rivals = [[Exchange(one.prompt, in_standard_form(one.completion)) for one in group] for group in rivals]
     distinct = [[one for i, one in enumerate(group) if one not in group[:i]] for group in rivals]
     owners = [i for i, group in enumerate(distinct) for _ in group]
     names = [name for name in (rows[0] if rows else ()) if name not in _NOT_COLUMNS]
     earlier = known or [None] * len(rows)
+    completions = [one.completion for group in distinct for one in group]
+    columns = {name: [rows[i].get(name) for i in owners] for name in names}
+    if reward.function and "completion_ids" in reward.function.parameters:
+        tokenizer = text_tokenizer(processing_class)
+        columns["completion_ids"] = [tokenizer.encode(as_text(one), add_special_tokens=False) for one in completions]
     found = iter(
         reward.compare(
             [one.prompt for group in distinct for one in group],
-            [one.completion for group in distinct for one in group],
+            completions,
             groups=owners,
             rows=[rows[i].get("source_row", i) for i in owners],
-            columns={name: [rows[i].get(name) for i in owners] for name in names},
+            columns=columns,
             known=[None if n else earlier[i] for i, group in enumerate(distinct) for n in range(len(group))],
         )
     )
     scores = [[next(found) for _ in group] for group in distinct]
     return [[scores[i][distinct[i].index(one)] for one in group] for i, group in enumerate(rivals)]
+
+
+def require_columns(reward: "Reward", names: Iterable[str]) -> None:
+    """Raise now if `reward` is a function that rows with these columns cannot serve."""
+    if reward.function:
+        reward.function.require_columns([name for name in names if name not in _NOT_COLUMNS])
 
 
 def with_one_prompt(first: Exchange, second: Exchange) -> tuple[Text, Text, Text]:

@@ -6,13 +6,15 @@ import logging
 from collections.abc import Iterator
 
 from .. import data
+from ..data.columns import Row
+from ..generation import rollout
 from ..rewards.reward import Reward
 from ..system import loading, models, ranks
 from .config import PairsConfig
 from .making import PairMaker, PairRequest, plan
 from .output import claim, summarize, write_pairs
 from .saved import PairsByRow, SavedPairs, run_identity
-from .source import as_given, read_rows
+from .source import as_given, read_source
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +27,21 @@ def build_pairs(config: PairsConfig) -> None:
     """Every rank calls this, and rank 0 alone reads and writes files."""
     with contextlib.ExitStack() as stack:
         ranks.on_main(lambda: stack.enter_context(claim(config.output, config.overwrite)))
-        rows = ranks.on_main(lambda: read_rows(config))
+        rows, other_columns = ranks.on_main(lambda: read_source(config))
         if config.model_name_or_path is None:
             ranks.on_main(lambda: write_pairs(config.output, [as_given(row) for row in rows]))
             return
-        maker = _load(config)
+        maker = _load(config, rows)
         saved = SavedPairs(config, ranks.on_main(lambda: run_identity(config, rows, maker)))
         made = ranks.on_main(saved.read)
         _sample(
             maker, plan(rows, config.quality or "mix", config.best_of, config.sampled_share, config.seed), made, saved
         )
-        pairs = [pair for row in rows if (pair := made[row["source_row"]])]
+        pairs = [
+            pair | {name: row[name] for name in other_columns if name not in pair}
+            for row in rows
+            if (pair := made[row["source_row"]])
+        ]
 
         def finish() -> None:
             if pairs:
@@ -46,11 +52,12 @@ def build_pairs(config: PairsConfig) -> None:
         ranks.on_main(finish)
 
 
-def _load(config: PairsConfig) -> PairMaker:
+def _load(config: PairsConfig, rows: list[Row]) -> PairMaker:
     makers: list[PairMaker] = []
 
     def load() -> None:
         reward = Reward(str(config.reward_model), config.reward_label)
+        rollout.require_columns(reward, rows[0])
         model, processing_class = loading.load_policy(str(config.model_name_or_path))
         makers.append(PairMaker(model, processing_class, reward, config.generation_kwargs, config.seed))
 

@@ -28,7 +28,7 @@ class PairsConfig:
     prompt_suffix: Annotated[str, "a cue, such as TL;DR:, to end each prompt with if it does not already"] = ""
     max_prompts: Annotated[int | None, "use only the first N usable rows"] = None
     model_name_or_path: Annotated[str | None, "the model or adapter to sample from"] = None
-    reward_model: Annotated[str | None, "the gold reward model that ranks the samples"] = None
+    reward_model: Annotated[str | None, "what ranks the samples: a reward model, or module:function"] = None
     reward_label: Annotated[str | None, "the output to use, if the reward model has several"] = None
     quality: Annotated[str | None, "low: the better of 2; high: the best of many; mix (default): half of each"] = None
     best_of: Annotated[int, "samples for a high-quality pair"] = 16

@@ -55,7 +55,7 @@ class PairMaker:
         """A pair for each request, or None where no sample scored below another."""
         candidates = self._candidates(requests)
         rivals = [[one.exchange for one in own] for own in candidates]
-        scores = rollout.score(self.reward, [request.row for request in requests], rivals)
+        scores = rollout.score(self.reward, [request.row for request in requests], rivals, self.processing_class)
         return [self._pair(*one) for one in zip(requests, candidates, scores, strict=True)]
 
     def _candidates(self, requests: Sequence[PairRequest]) -> list[list[Candidate]]:
@@ -82,6 +82,9 @@ class PairMaker:
         return candidates
 
     def _pair(self, request: PairRequest, candidates: list[Candidate], scores: list[Score]) -> Row | None:
+        if request.samples:  # a function may leave some unscored
+            candidates = [one for one, score in zip(candidates, scores, strict=True) if score.given is not None]
+            scores = [score for score in scores if score.given is not None]
         if not candidates:
             return None
         rng = random.Random(seed_for(self.seed, request.row["source_row"]))
@@ -96,8 +99,8 @@ class PairMaker:
             "prompt": prompt,
             "chosen": chosen,
             "rejected": rejected,
-            "score_chosen": scores[best].value,
-            "score_rejected": scores[other].value,
+            "score_chosen": scores[best].given,
+            "score_rejected": scores[other].given,
             "chosen_cut_off": candidates[best].cut_off,
             "quality": request.quality,
             "prompt_row": request.row["source_row"],

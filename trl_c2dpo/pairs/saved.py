@@ -16,7 +16,7 @@ from ..system import files
 from ..system.fingerprint import hash_of
 from .config import PairsConfig
 from .making import CUT_COLUMNS, PairMaker
-from .source import read_rows
+from .source import read_source
 
 VERSION = 2
 
@@ -63,7 +63,7 @@ class SavedPairs:
     def _format_1_identity(self) -> dict[str, object]:
         """Format 1 knew a local model by the sizes and dates of its files."""
         identity = _options(self.config)
-        rows = read_rows(self.config, as_format_1=True)
+        rows = read_source(self.config, as_format_1=True).rows
         identity["the data"] = xxhash.xxh3_128_hexdigest(json.dumps(rows, default=str).encode())
         for name in ("model_name_or_path", "reward_model"):
             stats = [
@@ -75,10 +75,12 @@ class SavedPairs:
 
 def run_identity(config: PairsConfig, rows: list[Row], maker: PairMaker) -> dict[str, object]:
     """All that decides the pairs. Models are identified by their weights, so they may be moved."""
+    function = maker.reward.function
     return _options(config) | {
         "the data": hash_of(rows),
         "model_name_or_path": content_fingerprint(maker.model, maker.processing_class),
-        "reward_model": maker.reward.fingerprint(),
+        "reward_model": function.source_fingerprint() if function else maker.reward.fingerprint(),
+        **({"the reward function": config.reward_model} if function else {}),
     }
 
 

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
-from .findings import find
+from .evaluations import find_evaluations
+from .findings import Findings
 from .runs import read_run
+from .sources import read_sources
+from .terminal import describe_run
 
 __all__ = ["verdict", "write_report"]
 
@@ -15,17 +18,19 @@ def write_report(runs: list[Path], path: Path) -> None:
 
     Args:
         runs (`list[Path]`):
-            Each a run's folder, an evaluation's folder or a `results.json`.
+            Each the folder of a run, a sweep or an evaluation, or a `results.json`.
         path (`Path`):
             The file to write. It is replaced if it exists, and its folder is created if need be.
     """
     from .page import write_page  # Imports matplotlib, which `verdict` does not need.
 
-    write_page([Path(run) for run in runs], Path(path))
+    write_page(read_sources([Path(run) for run in runs]), Path(path))
 
 
 def verdict(run: Path) -> str:
-    """Say what training did to the probabilities of the chosen and the rejected completions. Writes nothing.
+    """Say how training moved the probabilities and, if there are samples, whether the model got better.
+
+    It reads the evaluations in the run's folder, and writes nothing.
 
     Args:
         run (`Path`):
@@ -34,8 +39,7 @@ def verdict(run: Path) -> str:
     Returns:
         `str`: A few lines for the terminal.
     """
-    findings = find(read_run(Path(run)))
-    return "\n".join([findings.headline, *(f"  {line}" for line in findings.figures + findings.notes)])
+    return describe_run(Findings(read_run(Path(run)), find_evaluations(Path(run), [])))
 
 
 def is_replaceable(path: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal, NotRequired, TypedDict, cast
 
 from ..errors import InputError
 from ..system.files import read_json
-from .runs import optional
+from .runs import Run, optional
 
 RESULTS_VERSION = 1
 
@@ -34,6 +34,15 @@ class StoredResults(Point):
     """`results.json`. The page's table shows more of its keys."""
 
     model: str
+    baseline: str | None
+    reference: str | None
+    dataset: str | None
+    dataset_split: str | None
+    judge: str | None
+    judge_url: str | None
+    gold_reward_model: str | None
+    gold_reward_label: str | None
+    gold_reward_identity: str | None
     checkpoints: list[Point]
     mt_bench: StoredGrades | None
 
@@ -42,6 +51,22 @@ class StoredResults(Point):
 class Evaluation:
     path: Path
     results: StoredResults
+
+    def is_of(self, run: Run) -> bool:
+        """Whether this evaluated the run's model as it now is. The two may have been moved together."""
+        model, folder = Path(self.results["model"]), run.folder.resolve()
+        if model == folder / f"checkpoint-{run.model_step}":
+            return True
+        was_moved = model.is_absolute() and self.path.resolve().is_relative_to(folder) and not model.exists()
+        return (model == folder or was_moved) and self.results.get("step") in (None, run.model_step)
+
+    def is_on_training_data(self, run: Run) -> bool:
+        """As far as the names show. A lone file is used whole, whatever split is asked for."""
+        data, split = self.results.get("dataset"), self.results.get("dataset_split") or "test"
+        trained, trained_split = run.settings.get("dataset_name"), run.settings.get("dataset_train_split")
+        if not data or not trained or Path(data).resolve() != Path(str(trained)).resolve():
+            return False
+        return split == trained_split or ("[" not in split and (Path(data).is_file() or split.startswith("train")))
 
     def points(self, *keys: Measure) -> list[Point]:
         """The results of the checkpoints and the model that have all of `keys`, by step."""

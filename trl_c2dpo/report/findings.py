@@ -1,155 +1,219 @@
-"""A run's numbers, put into plain words."""
+"""A run's verdict, in two parts that are kept apart: what moved, and whether the model got better.
+
+Only held-out samples can say the second, so nothing else makes a verdict green.
+"""
 
 import math
-from dataclasses import dataclass, field
-from statistics import fmean
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-from .runs import Run, Series
+from .decisions import Decisions, read_decisions
+from .evaluations import Evaluation
+from .movement import Movement, factor, movements, recent_mean
+from .runs import Run
+from .samples import OWN_PROXY, Samples, evaluated_samples, tracked_samples
 
-UNCHANGED = 0.01  # A log-ratio this small is a change in probability of 1%.
-DISPLACED = -1.0  # Below this, the typical chosen reply has lost two thirds of its probability.
-UNCHANGED_REWARD = 1e-4  # `UNCHANGED` at a beta of 0.01, for runs whose beta is unknown.
 DIVERGED = "The run diverged: its log-ratios are not finite."
 NOT_LEARNT = "The rejected replies did better than the chosen ones: the preference was not learnt."
 
 
+class Trial(NamedTuple):
+    """Scored samples of the final model against those of another."""
+
+    samples: Samples
+    rival: str
+    is_against_start: bool
+
+
+class Quality(NamedTuple):
+    sentence: str
+    tone: str | None = None  # None leaves it to the probabilities
+
+
 @dataclass
 class Findings:
-    headline: str
-    tone: str = "neutral"
-    chosen: float | None = None
-    rejected: float | None = None
-    chosen_fell: float | None = None
-    figures: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    run: Run
+    evaluations: Sequence[Evaluation]  # of any model; those of this run's are picked out
 
+    @cached_property
+    def movements(self) -> list[Movement]:
+        return movements(self.run)
 
-def factor(log_ratio: float) -> str:
-    """A log-ratio as the change in probability that it stands for."""
-    if not math.isfinite(log_ratio):
-        return "not a number"
-    if abs(log_ratio) < math.log(2):
-        return f"{abs(math.expm1(log_ratio)):.0%} {'less' if log_ratio < 0 else 'more'} likely"
-    digits = abs(log_ratio) / math.log(10)
-    times = f"10^{digits:.0f}" if digits >= 6 else f"{10**digits:,.{1 if digits < 1 else 0}f}"
-    return f"{times} times {'less' if log_ratio < 0 else 'more'} likely"
+    @cached_property
+    def decisions(self) -> Decisions:
+        return read_decisions(self.run)
 
+    @property
+    def headline(self) -> str:
+        if not self.movements:
+            if self.run.state and not self.run.step:
+                return "No training step was taken, so the model is unchanged."
+            return "No log-ratios were recorded, so the effect on the replies is unknown."
+        if not all(one.is_finite for one in self.movements):
+            return DIVERGED
+        first = self.movements[0]
+        opening = f"On {first.pairs}, the chosen replies"
+        if abs(first.chosen) < first.noise:
+            change = "' probability hardly changed" if first.in_rewards else " kept their probability, to within 1%"
+            return f"{opening}{change}."
+        size = "" if first.in_rewards else f": they became {factor(first.chosen)}"
+        return f"{opening} {'lost' if first.chosen < 0 else 'gained'} probability{size}."
 
-def find(run: Run) -> Findings:
-    fell: float | None
-    if run.pairs:
-        chosen = _mean([pair["chosen"] for pair in run.pairs])
-        rejected = _mean([pair["rejected"] for pair in run.pairs])
-        fell = fmean(pair["chosen"] < 0 for pair in run.pairs)
-        share = "all" if len(run.pairs) == run.pairs_total else f"{len(run.pairs):,} of the"
-        basis = f"Measured with the final model on {share} {run.pairs_total:,} training pairs."
-    elif run.log_ratios("chosen") and run.log_ratios("rejected"):
-        chosen, rejected = _recent_mean(run.log_ratios("chosen")), _recent_mean(run.log_ratios("rejected"))
-        shares = run.series("displacement/chosen_fell")
-        fell = _recent_mean(shares) if shares else None
-        basis = _logged_up_to(run.log_ratios("chosen"))
-    elif run.rewards("chosen") and run.rewards("rejected"):
-        return _find_from_rewards(run)
-    elif run.state and not run.step:
-        return Findings("No training step was taken, so the model is unchanged.", notes=_context(run))
-    else:
-        return Findings("No log-ratios were recorded, so the effect on the replies is unknown.", notes=_context(run))
-    if not math.isfinite(chosen + rejected):
-        return Findings(DIVERGED, "bad", notes=[basis, *_context(run)])
+    @cached_property
+    def quality(self) -> Quality:
+        if not self._trials:
+            return Quality("Whether the model got better is not known: only scored samples can say.")
+        samples, rival, is_against_start = self._trials[0]
+        gain, prompts = samples.gain, len({reply.row for reply in samples.after})
+        figure = f"win rate {samples.win_rate:.2f}" if samples.win_rate else f"score {gain:+.3g}"
+        figure = f"{figure}, on {prompts:,} held-out prompts"
+        if not gain.is_clear:
+            return Quality(f"Its samples cannot be told from those of {rival}: {figure}.")
+        is_higher = (gain.mean or 0) > 0
+        if not is_against_start:
+            side = "above" if is_higher else "below"
+            return Quality(f"Its samples score {side} {rival}, which is not where it started: {figure}.")
+        if not is_higher:
+            return Quality(f"The model got worse: {figure}.", "bad")
+        if self._doubts or any(one.is_against_start and _is_worse(one.samples) for one in self._trials):
+            return Quality(f"Its samples score higher, but that does not show a better model: {figure}.", "warn")
+        return Quality(f"The model got better: {figure}.", "good")
 
-    if chosen <= -UNCHANGED:
-        headline, tone = f"The chosen replies lost probability: they became {factor(chosen)}.", "bad"
-    elif chosen >= UNCHANGED:
-        headline, tone = f"The chosen replies gained probability: they became {factor(chosen)}.", "good"
-    else:
-        headline, tone = "The chosen replies kept their probability, to within 1%.", "neutral"
-    figures = [
-        f"Chosen:   mean log-ratio {chosen:+.2f} against the reference"
-        + ("." if fell is None else f"; {fell:.0%} of them fell."),
-        f"Rejected: mean log-ratio {rejected:+.2f}, which is {factor(rejected)}.",
-    ]
-    notes = [basis]
-    if rejected - chosen >= UNCHANGED:
-        notes.append(NOT_LEARNT)
-        tone = "bad"
-    elif chosen < DISPLACED:
-        notes.append("Both fell, so probability went to text that nobody rated. A larger c2_lambda resists that.")
-    return Findings(headline, tone, chosen, rejected, fell, figures, notes + _context(run))
+    @property
+    def tone(self) -> str:
+        if self.headline == DIVERGED:
+            return "bad"
+        if self.quality.tone:
+            return self.quality.tone
+        fell = any(one.chosen <= -one.noise or one.rejected - one.chosen >= one.noise for one in self.movements)
+        return "warn" if fell or self.warnings else "neutral"
 
+    @cached_property
+    def samples(self) -> list[Samples]:
+        """All that there are of this run's model."""
+        found = [samples for _, samples in self._evaluated] + ([self._tracked[0]] if self._tracked else [])
+        return found + ([self.decisions.samples] if self.decisions.samples else [])
 
-def _find_from_rewards(run: Run) -> Findings:
-    """For a run of stock TRL. A reward has the sign of its log-ratio, so it gives the direction but not the size."""
-    chosen, rejected = _recent_mean(run.rewards("chosen")), _recent_mean(run.rewards("rejected"))
-    basis = _logged_up_to(run.rewards("chosen"))
-    if not math.isfinite(chosen + rejected):
-        return Findings(DIVERGED, "bad", notes=[basis, *_context(run)])
-    if chosen <= -UNCHANGED_REWARD:
-        headline, tone = "The chosen replies lost probability.", "bad"
-    elif chosen >= UNCHANGED_REWARD:
-        headline, tone = "The chosen replies gained probability.", "good"
-    else:
-        headline, tone = "The chosen replies' probability hardly changed.", "neutral"
-    notes = [f"Mean reward: chosen {chosen:+.3g}, rejected {rejected:+.3g}. Divide by beta for log-ratios.", basis]
-    if rejected - chosen >= UNCHANGED_REWARD:
-        notes.append(NOT_LEARNT)
-        tone = "bad"
-    return Findings(headline, tone, notes=notes + _context(run))
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(f"{one.source}: {flag.text}" for one in self.samples for flag in one.flags))
 
+    @property
+    def notes(self) -> list[str]:
+        run, notes = self.run, []
+        if self.movements and (first := self.movements[0]).is_finite:
+            if not first.is_unseen:
+                notes.append("No unseen pairs were measured, and a model can learn trained ones by heart.")
+            if first.rejected - first.chosen >= first.noise:
+                notes.append(NOT_LEARNT)
+            elif first.chosen <= -first.noise:
+                notes.append("Both fell, so probability went to text that nobody rated. That can help or harm.")
+        if any(evaluation.is_on_training_data(run) for evaluation, _ in self._evaluated):
+            notes.append("An evaluation used the training prompts, so it does not count.")
+        if run.held_out == []:
+            notes.append("The eval set repeats the training pairs, so it does not count as held out.")
+        kept, dropped = run.series("fdpo/kept"), run.series("fdpo/dropped")
+        if kept and dropped:
+            passes, total = "1 pass" if len(kept) == 1 else f"{len(kept)} passes", kept[0][1] + dropped[0][1]
+            notes.append(f"The filter kept {kept[-1][1]:,.0f} of {total:,.0f} pairs after {passes}.")
+        if run.from_checkpoint:
+            notes.append(
+                f"The run has not finished (cut short, or still going): this is its checkpoint at step {run.step}."
+            )
+        return notes
 
-def _logged_up_to(series: Series) -> str:
-    return f"Taken from the last training batches that were logged, up to step {series[-1][0]}."
+    @property
+    def next_step(self) -> tuple[str, str] | None:
+        """What to do next, and its command. Words in capitals are for the user to fill in."""
+        run, settings = self.run, self.run.settings
+        if not run.step or self.headline == DIVERGED:
+            return None
+        judged = [one for one in self._trials if one.is_against_start and OWN_PROXY not in one.samples.flags]
+        if judged:
+            if "dataset_name" not in settings:  # a script began the run
+                return "To choose lambda, compare runs", "trl-c2dpo sweep --config RECIPE --gold_reward_model REWARD"
+            config, folder = run.folder / "resolved_config.yaml", f"{run.folder.resolve()}-sweep"
+            words = ["sweep", "--config", config, "--output_dir", folder, *self._judge_flags(judged[0].samples)]
+            return "To choose lambda", shlex.join(["trl-c2dpo", *map(str, words)])
+        model = run.folder / f"checkpoint-{run.step}" if run.from_checkpoint else run.folder
+        words = ["evaluate", "--model", model, "--baseline", run.starting_model or "STARTING_MODEL"]
+        if settings.get("dataset_name") and run.held_out:
+            data = {name: settings.get(name) for name in ("dataset_name", "dataset_config", "dataset_data_dir")}
+            data |= {"dataset_split": settings.get("dataset_test_split"), "dataset_columns": run.dataset_columns}
+            words += [x for name, value in data.items() if value and value != "test" for x in (f"--{name}", value)]
+        else:
+            words += ["--dataset_name", "HELD_OUT_PROMPTS"]
+        words += ["--output_dir", run.folder / "eval", "--gold_reward_model", "REWARD"]
+        advice = "To find out, with a reward model or `module:function` as REWARD"
+        return advice, shlex.join(["trl-c2dpo", *map(str, words)])
 
-
-def lambda_advice(run: Run) -> str:
-    """A rule of thumb on the penalty's strength, from the end of the run."""
-    base, penalty = run.series("c2/base_loss"), run.series("c2/penalty")
-    chosen = find(run).chosen
-    # An unfinished run that Python began has no file with its settings.
-    has_penalty = run.settings.get("c2_lambda", any(value for _, value in penalty)) != 0
-    if not has_penalty or not penalty or not base:
-        return "This run had no penalty."
-    loss, cost = _recent_mean(base), _recent_mean(penalty)
-    if chosen is None or not math.isfinite(loss + cost):
-        return "The losses are not finite, so they say nothing about lambda."
-    facts = f"At the end the base loss was {loss:.3g} and the penalty {cost:.3g}."
-    # With sparse logs the first loss may already be low, so the accuracy has a say too.
-    stalled = loss >= 0.9 * base[0][1] and _recent_mean(run.series("rewards/accuracies") or [(0, 0.5)]) < 0.7
-    if cost > loss and stalled:
-        return f"{facts} The penalty dominates and the base loss has hardly fallen, so lambda may be too strong."
-    if cost > loss and chosen < DISPLACED:
-        return f"{facts} The penalty dominates, yet the chosen replies fell: try a lower learning rate."
-    if chosen <= -UNCHANGED:
-        fall = "still fell" if chosen < DISPLACED else "fell a little"
-        return f"{facts} The chosen replies {fall}, so lambda may be too weak."
-    if stalled:
-        return f"{facts} The base loss has hardly fallen, so it is too early to judge lambda."
-    return f"{facts} The chosen replies held up while the base loss fell, so lambda looks about right."
-
-
-def _context(run: Run) -> list[str]:
-    notes = []
-    chosen, rejected = run.log_ratios("chosen", "eval_"), run.log_ratios("rejected", "eval_")
-    if chosen and rejected:
-        step = chosen[-1][0]
-        notes.append(f"Held-out pairs at step {step}: chosen {chosen[-1][1]:+.2f}, rejected {rejected[-1][1]:+.2f}.")
-    elif (chosen := run.rewards("chosen", "eval_")) and (rejected := run.rewards("rejected", "eval_")):
-        step = chosen[-1][0]
-        notes.append(f"Held-out rewards at step {step}: chosen {chosen[-1][1]:+.3g}, rejected {rejected[-1][1]:+.3g}.")
-    kept, dropped = run.series("fdpo/kept"), run.series("fdpo/dropped")
-    if kept and dropped:
-        passes = "1 pass" if len(kept) == 1 else f"{len(kept)} passes"
-        notes.append(f"The filter kept {kept[-1][1]:,.0f} of {kept[0][1] + dropped[0][1]:,.0f} pairs after {passes}.")
-    if run.from_checkpoint:
-        notes.append(
-            f"The run has not finished (cut short, or still going): this is its checkpoint at step {run.step}."
+    @property
+    def penalty(self) -> str:
+        """What the penalty cost at the end of the run. Neither it nor the log-ratios can choose lambda."""
+        run = self.run
+        base, penalty = run.series("c2/base_loss"), run.series("c2/penalty")
+        # An unfinished run that Python began has no file with its settings.
+        if run.settings.get("c2_lambda", any(value for _, value in penalty)) == 0 or not penalty or not base:
+            return "This run had no penalty."
+        loss, cost = recent_mean(base), recent_mean(penalty)
+        if not math.isfinite(loss + cost):
+            return "The losses are not finite."
+        facts = f"At the end the base loss was {loss:.3g} and the penalty {cost:.3g}."
+        # With sparse logs the first loss may already be low, so the accuracy has a say too.
+        stalled = loss >= 0.9 * base[0][1] and recent_mean(run.series("rewards/accuracies") or [(0, 0.5)]) < 0.7
+        return (
+            f"{facts} The penalty dominates, and the base loss has hardly fallen."
+            if cost > loss and stalled
+            else facts
         )
-    return notes
+
+    @cached_property
+    def _evaluated(self) -> list[tuple[Evaluation, Samples]]:
+        """Newest first."""
+        own = [one for one in self.evaluations if one.is_of(self.run)]
+        own.sort(key=lambda one: -one.path.stat().st_mtime)
+        return [(one, samples) for one in own if (samples := evaluated_samples(one, self.run.problems))]
+
+    @cached_property
+    def _tracked(self) -> tuple[Samples, int, int] | None:
+        return tracked_samples(self.run)
+
+    @cached_property
+    def _trials(self) -> list[Trial]:
+        """The most telling comes first: against the starting model, and by a judge that is not the filter's."""
+        trials = []
+        for evaluation, samples in self._evaluated:
+            baseline = evaluation.results.get("baseline")
+            is_start = baseline is not None and self.run.started_from(baseline)
+            rival = "the starting model" if is_start else baseline or "the chosen replies"
+            if not evaluation.is_on_training_data(self.run):
+                trials.append(Trial(samples, rival, is_start))
+        if self._tracked and self.run.held_out != []:
+            samples, first, last = self._tracked
+            if last == self.run.model_step:
+                trials.append(
+                    Trial(samples, f"the model at step {first}" if first else "the starting model", not first)
+                )
+        trials = [one for one in trials if one.samples.gain.mean is not None]
+        return sorted(trials, key=lambda one: (not one.is_against_start, OWN_PROXY in one.samples.flags))
+
+    @property
+    def _doubts(self) -> bool:
+        """Whether the deciding samples have a flag, or any other held-out ones have degenerated."""
+        others = (flag for one in self._trials if one.is_against_start for flag in one.samples.flags)
+        return bool(self._trials[0].samples.flags) or any(flag != OWN_PROXY for flag in others)
+
+    def _judge_flags(self, samples: Samples) -> list[object]:
+        for results in (one.results for one, own in self._evaluated if own is samples):
+            if results.get("judge_url"):
+                return ["--judge_url", results["judge_url"], "--judge_model", results["judge"]]
+            label = ["--gold_reward_label", results["gold_reward_label"]] if results.get("gold_reward_label") else []
+            return ["--gold_reward_model", results["gold_reward_model"], *label]
+        return ["--gold_reward_model", self.run.settings.get("eval_gold_reward_model") or "REWARD"]
 
 
-def _recent_mean(series: Series) -> float:
-    """The mean over the last tenth of what was logged, since one batch is noisy."""
-    return _mean([value for _, value in series[-max(1, len(series) // 10) :]])
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)  # `fmean` raises on opposite infinities.
+def _is_worse(samples: Samples) -> bool:
+    return samples.gain.is_clear and (samples.gain.mean or 0) < 0

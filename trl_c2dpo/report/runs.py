@@ -23,15 +23,25 @@ class TrainerState(TypedDict, total=False):
     """What the report reads of `trainer_state.json`. A metric that was not finite is None."""
 
     global_step: int
+    best_global_step: int | None
     log_history: list[dict[str, float | None]]
 
 
-class MeasuredPair(TypedDict):
+class LogRatios(TypedDict):
+    chosen: float
+    rejected: float
+
+
+class FirstSight(LogRatios):
+    """A pair of the first epoch, before the update that it took part in."""
+
+    step: int
+
+
+class MeasuredPair(LogRatios):
     """A pair in `displacement.json`, with the final model's log-ratios."""
 
     row: int
-    chosen: float
-    rejected: float
     prompt_text: str
     chosen_text: str
     rejected_text: str
@@ -44,12 +54,36 @@ class Run:
     settings: dict[str, object] = field(default_factory=dict)
     pairs: list[MeasuredPair] = field(default_factory=list)
     pairs_total: int = 0
+    held_out: list[MeasuredPair] | None = None  # None if there was no eval set to measure
+    held_out_total: int = 0
+    first_epoch: list[FirstSight] = field(default_factory=list)
     from_checkpoint: bool = False
     problems: list[str] = field(default_factory=list)
 
     @property
     def step(self) -> int:
         return self.state.get("global_step", 0)
+
+    @property
+    def model_step(self) -> int:
+        """The step that the final model is from."""
+        loads_best = self.settings.get("load_best_model_at_end") and not self.from_checkpoint
+        return (self.state.get("best_global_step") if loads_best else None) or self.step
+
+    @property
+    def starting_model(self) -> str | None:
+        return cast(str | None, self.settings.get("starting_model") or self.settings.get("model_name_or_path"))
+
+    def started_from(self, model: str) -> bool:
+        """A folder's name that was stored as it was typed may be relative to any directory."""
+        start = Path(self.starting_model or "").parts
+        return bool(start) and Path(model).parts[-len(start) :] == start
+
+    @property
+    def dataset_columns(self) -> str | None:
+        """As a flag takes them."""
+        columns = self.settings.get("dataset_columns")
+        return json.dumps(columns) if isinstance(columns, dict) else cast(str | None, columns)
 
     def series(self, key: str) -> Series:
         """The (step, value) of each time that `key` was logged."""
@@ -97,6 +131,8 @@ def read_run(folder: Path) -> Run:
         final = read_json(folder / "displacement.json", 1)
         if final["step"] >= run.step:  # An older one describes a model that has since been trained further.
             run.pairs, run.pairs_total = final.pop("pairs"), final.pop("pairs_total")
+            run.held_out, run.held_out_total = final.pop("held_out", None), final.pop("held_out_total", 0)
+            run.first_epoch = final.pop("first_epoch", [])
             run.settings |= final
             run.from_checkpoint = False
     return run

@@ -27,7 +27,7 @@ def displacement_charts(runs: Runs) -> Iterator[Chart]:
     if any(logged(run, Run.rewards) and not logged(run, Run.log_ratios) for run, _ in runs):
         yield _both_sides(runs, Run.rewards, "reward", " A reward is beta times the log-ratio.")
         yield _sum(runs, Run.rewards, "reward", "The rewards' sum")
-    if any(run.pairs for run, _ in runs):
+    if any(run.pairs or run.held_out for run, _ in runs):
         yield _scatter(runs)
 
 
@@ -62,8 +62,12 @@ def _scatter(runs: Runs) -> Chart:
     horizontal_line(axes, 0)
     axes.axvline(0, color=GREY, linewidth=0.7, zorder=1)
     for run, colour in runs:
-        rejected, chosen = [pair["rejected"] for pair in run.pairs], [pair["chosen"] for pair in run.pairs]
-        axes.plot(rejected, chosen, "o", color=colour, alpha=0.55, markeredgewidth=0)
+        for pairs, marker, fill in ((run.pairs, "o", "none"), (run.held_out or [], "D", colour)):
+            rejected, chosen = [pair["rejected"] for pair in pairs], [pair["chosen"] for pair in pairs]
+            axes.plot(rejected, chosen, marker, color=colour, alpha=0.55, markerfacecolor=fill)
+    legend_entry(axes, "trained on", linestyle="", marker="o", markerfacecolor="none")
+    if any(run.held_out for run, _ in runs):
+        legend_entry(axes, "held out", **HELD_OUT)
     axes.set_ylim(axes.get_ylim())
     axes.axhspan(axes.get_ylim()[0], 0, color="#fdf1ee", zorder=0)
     axes.axline((0, 0), slope=1, color=GREY, linewidth=0.7, linestyle=":")
@@ -87,7 +91,7 @@ def loss_charts(runs: Runs) -> Iterator[Chart]:
         for run, colour in runs:
             both = zip(run.series("c2/penalty"), run.series("c2/base_loss"), strict=False)
             curve(axes, [(step, 100 * cost / (cost + abs(base) or 1)) for (step, cost), (_, base) in both], colour)
-        yield finish(axes, "The penalty's share", "Near zero while the chosen replies fall, lambda is too weak.")
+        yield finish(axes, "The penalty's share", "Near zero, the run is close to plain DPO.")
     if any(run.series("rewards/accuracies") for run, _ in runs):
         axes = new_axes("step", "pairs ranked correctly, %")
         horizontal_line(axes, 50)
@@ -97,7 +101,7 @@ def loss_charts(runs: Runs) -> Iterator[Chart]:
                 curve(axes, [(step, 100 * share) for step, share in shares], colour, **style)
         if any(run.series("eval_rewards/accuracies") for run, _ in runs):
             legend_entry(axes, "held out", **HELD_OUT)
-        yield finish(axes, "Preference accuracy", "Stuck at 50% under a large penalty, lambda is too strong.")
+        yield finish(axes, "Preference accuracy", "Whether the chosen reply rose above the rejected one.")
 
 
 def filter_charts(passes: list[FilterPass], colour: str) -> Iterator[Chart]:
@@ -111,7 +115,7 @@ def filter_charts(passes: list[FilterPass], colour: str) -> Iterator[Chart]:
 
     axes = new_axes("epoch", "reward")
     for name, shift, shade in (("chosen", -0.15, colour), ("sample", 0.15, GREY)):
-        quantiles = np.array([np.percentile(getattr(one, f"{name}_reward"), [5, 25, 50, 75, 95]) for one in passes]).T
+        quantiles = np.array([np.nanpercentile(getattr(x, f"{name}_reward"), [5, 25, 50, 75, 95]) for x in passes]).T
         axes.vlines(epochs + shift, quantiles[0], quantiles[4], color=shade, linewidth=1)
         axes.bar(epochs + shift, quantiles[3] - quantiles[1], 0.24, bottom=quantiles[1], color=shade, label=name)
         axes.plot(epochs + shift, quantiles[2], "o", color=shade, markerfacecolor="white")
@@ -121,6 +125,6 @@ def filter_charts(passes: list[FilterPass], colour: str) -> Iterator[Chart]:
 
     axes = new_axes("sample's reward minus the chosen reply's", "decisions")
     lead, stayed = (np.concatenate([getattr(one, name) for one in passes]) for name in ("lead", "kept"))
-    groups = [lead[stayed], lead[~stayed]]
+    groups = [lead[stayed & ~np.isnan(lead)], lead[~stayed]]
     axes.hist(groups, 30, stacked=True, histtype="stepfilled", color=[colour, "#c9ced5"], label=["kept", "dropped"])
     yield finish(axes, "How close the decisions were", "All passes together.")

@@ -1,15 +1,11 @@
-"""Scoring completions with a reward model or a function, and checking a reward against the data's own labels."""
+"""Scoring completions with a reward model or a function."""
 
-import asyncio
 import contextlib
-import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import SupportsFloat, TypeAlias, cast
 
-import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
@@ -21,6 +17,7 @@ from ..system.batching import by_length, rope_switches
 from ..system.fingerprint import hash_of
 from ..system.models import Model
 from ..system.progress import progress
+from .functions import RewardFunction, import_function, names_function
 from .inputs import Columns, RewardInput
 from .scores import Cut, Score
 
@@ -34,13 +31,16 @@ class Reward:
         spec (`str`, `PathLike`, `PreTrainedModel`, `PeftModel`, `tuple` or `Callable`):
             The Hub id or folder of a sequence classifier, which is loaded now, on the CPU; a loaded one, alone or as
             `(model, tokenizer)`; or a plain or `async` function `f(prompts=..., completions=..., **columns)` that
-            returns one number for each completion.
+            returns one number for each completion, itself or by its name, `"module:function"`.
         label (`str` or `int`, *optional*):
             The name or index of the output to use. Required for a model that has several.
     """
 
     def __init__(self, spec: RewardSpec, label: str | int | None = None) -> None:
         self.classifier: _Classifier | None = None
+        self.function: RewardFunction | None = None
+        if names_function(spec):
+            spec = import_function(str(spec))
         if isinstance(spec, str | os.PathLike):
             spec = loading.load_classifier(spec)
         if isinstance(spec, torch.nn.Module):
@@ -54,7 +54,7 @@ class Reward:
         elif label is not None:
             raise InputError(f"The label `{label}` names an output of a reward model, but this reward is a function.")
         else:
-            self.function: Callable[..., object] = spec
+            self.function = RewardFunction(spec)
 
     def score(
         self,
@@ -83,7 +83,9 @@ class Reward:
             `list[float]`: One score for each completion.
         """
         each = range(len(prompts))
-        return [one.value for one in self.compare(prompts, completions, each, each if rows is None else rows, columns)]
+        rows = each if rows is None else rows
+        scores = self.compare(prompts, completions, each, rows, columns)
+        return [_finite(one.given, row) for one, row in zip(scores, rows, strict=True)]
 
     def compare(
         self,
@@ -96,6 +98,8 @@ class Reward:
     ) -> list[Score]:
         """`score`, with what was cut. Completions with equal `groups` have their prompt truncated alike.
 
+        As in TRL, a function may give None for a completion that it cannot judge.
+
         A completion's `known` score is reused if its prompt was truncated by as many tokens then as now.
         """
         if len(prompts) == 0:
@@ -106,17 +110,22 @@ class Reward:
             cuts = [one.cut for one in inputs] or [Cut()] * len(prompts)
             values = {i: old.value for i, old in earlier.items() if old and old.cut.prompt == cuts[i].prompt}
             new = [i for i in range(len(prompts)) if i not in values]
-            if self.classifier:
-                result: object = self.classifier([inputs[i].ids for i in new]) if new else []
-            else:
-                result = self._call({**self._wanted(columns), "prompts": prompts, "completions": completions}, new)
+            result: object = []
+            if new and self.classifier:
+                result = self.classifier([inputs[i].ids for i in new])
+            elif new and self.function:
+                result = self.function({**columns, "prompts": prompts, "completions": completions}, new)
         scores = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(scores, list | tuple):
             raise RunError(f"The reward must give a list with one number for each reply, not {result!r:.80}.")
         if len(scores) != len(new):
             raise RunError(f"The reward gave {len(scores)} scores for {len(new)} replies.")
-        values |= {i: _finite(score, rows[i]) for i, score in zip(new, scores, strict=True)}
+        values |= {i: math.nan if x is None else _finite(x, rows[i]) for i, x in zip(new, scores, strict=True)}
         return [Score(values[i], cut) for i, cut in enumerate(cuts)]
+
+    def identity(self) -> str | None:
+        """What tells whether two rewards are the same one: a model's fingerprint, or a function's full name."""
+        return self.function.name if self.function else self.fingerprint()
 
     def fingerprint(self) -> str | None:
         """A hash of a reward model's content, whatever its path and the libraries' versions. None for a function."""
@@ -124,19 +133,6 @@ class Reward:
             return None
         content = content_fingerprint(scorer.model, scorer.input.tokenizer)
         return hash_of([content, scorer.input.limit, scorer.output, scorer.gives_log_odds])
-
-    def _call(self, arguments: Columns, wanted: list[int]) -> object:
-        if not wanted:
-            return []
-        if len(wanted) < len(arguments["prompts"]):
-            arguments = {name: [column[i] for i in wanted] for name, column in arguments.items()}
-        result = self.function(**{**arguments, **{name: list(arguments[name]) for name in ("prompts", "completions")}})
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
-
-    def _wanted(self, columns: Columns) -> Columns:
-        parameters = inspect.signature(self.function).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        return {name: column for name, column in columns.items() if takes_all or name in parameters}
 
 
 @contextlib.contextmanager
@@ -243,50 +239,3 @@ def _output_index(names: dict[int, str], label: str | int | None) -> int:
     if str(label) not in indices:
         raise InputError(f"The reward model has no label `{label}`, only {listed}.{did_you_mean(str(label), indices)}")
     return indices[str(label)]
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """How a reward ranks labelled pairs.
-
-    Attributes:
-        accuracy: The share of pairs whose chosen completion scores higher. A tie counts as half.
-        length_correlation: The correlation between a completion's lead in score and its lead in length, within pairs.
-        p_value: The chance that a coin would get as few of the untied pairs right.
-    """
-
-    pairs: int
-    accuracy: float
-    length_correlation: float
-    p_value: float
-    worse_than_chance: bool
-
-    def __str__(self) -> str:
-        warning = f" That is worse than chance (p = {self.p_value:.1g})." if self.worse_than_chance else ""
-        return (
-            f"The reward agrees with the labels on {self.accuracy:.1%} of {self.pairs:,} pairs.{warning} "
-            f"Its correlation with length is {self.length_correlation:+.2f}."
-        )
-
-
-def agreement(
-    chosen_scores: Sequence[float],
-    rejected_scores: Sequence[float],
-    chosen_lengths: Sequence[int],
-    rejected_lengths: Sequence[int],
-) -> Agreement:
-    lead = np.subtract(chosen_scores, rejected_scores, dtype=float)
-    longer = np.subtract(chosen_lengths, rejected_lengths, dtype=float)
-    right, wrong = int((lead > 0).sum()), int((lead < 0).sum())
-    n = right + wrong
-    log_terms = [math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) for k in range(right + 1)]
-    p_value = min(1.0, math.fsum(math.exp(term - n * math.log(2)) for term in log_terms))
-    # Not centred: each pair counts in both orders, so the means are zero.
-    scale = float(np.linalg.norm(lead) * np.linalg.norm(longer))
-    return Agreement(
-        pairs=len(lead),
-        accuracy=0.5 + (right - wrong) / (2 * max(1, len(lead))),
-        length_correlation=float(lead @ longer) / scale if scale else 0.0,
-        p_value=p_value,
-        worse_than_chance=p_value < 0.01,
-    )

@@ -1,7 +1,11 @@
 """A score, and how much of the text the reward read to give it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
+
+NO_SCORES = "The reward gave None for every reply, so nothing can be judged. It must return numbers."
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,22 @@ class Cut:
 
 @dataclass(frozen=True)
 class Score:
-    value: float
+    value: float  # NaN if a function gave None
     cut: Cut = Cut()
+
+    @property
+    def given(self) -> float | None:
+        return None if math.isnan(self.value) else self.value
+
+    @property
+    def is_judged(self) -> bool:
+        return self.cut.judged and self.given is not None
+
+
+def mean_score(values: Iterable[float | None]) -> float | None:
+    """Over those that the reward gave."""
+    given = [value for value in values if value is not None and not math.isnan(value)]
+    return fmean(given) if given else None
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Record(TypedDict):
     files: dict[str, int]  # the size of each
     run: NotRequired[dict[str, object]]
     reference: NotRequired[SavedReference]
+    first_epoch: NotRequired[list[dict[str, float]]]  # log-ratios, for the verdict
 
 
 def find_all(output_dir: Path) -> list[Path]:

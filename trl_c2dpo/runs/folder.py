@@ -22,7 +22,7 @@ from .resolved_config import CONFIG_FILE
 logger = logging.getLogger(__name__)
 
 FINISHED_FILE = "train_results.json"  # a command writes it last
-RESULTS = (FINISHED_FILE, "trainer_state.json", "displacement.json", "report.html")
+RESULTS = (FINISHED_FILE, "trainer_state.json", "displacement.json", "report.html", "reward_check.json")
 MODEL_FILES = ("config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.safetensors", BASE_FILE)
 EARLIER = "earlier-"
 
@@ -113,6 +113,7 @@ class RunFolder:
             later = [folder for folder in found if checkpoints.step_of(folder) > checkpoints.step_of(checkpoint)]
             return [folder for folder in later if not self._owns(folder)]
         found += [self.path / name for name in RESULTS if (self.path / name).exists()]
+        found += self.path.glob("tracked_samples")
         if found or (self.path / "fdpo/decisions").exists():
             found += [*self.path.glob("fdpo"), *self.path.glob("skipped_*.jsonl"), *self._evaluations()]
         return found + list(self.path.glob(CONFIG_FILE)) if found or not keeps_config else found

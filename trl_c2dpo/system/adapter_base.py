@@ -1,7 +1,7 @@
 """`c2dpo_base.json`: what an adapter must remember of its base model, beyond the name that PEFT saves."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import xxhash
@@ -48,13 +48,17 @@ def read_base(path: Path, base_name: str) -> dict[str, object]:
 
 
 def _sample_files(name: str) -> str | None:
-    """A quick hash of a local model's weight files. Unlike that of loaded weights, it is the same in any precision."""
     paths = sorted(Path(name).glob("*.safetensors")) if name else []
+    return sample_files(path for path in paths if not path.name.startswith("adapter")) if paths else None
+
+
+def sample_files(paths: Iterable[Path]) -> str:
+    """A quick hash of a model's weight files. Unlike that of loaded weights, it is the same in any precision."""
     digest = xxhash.xxh3_128()
-    for path in (path for path in paths if not path.name.startswith("adapter")):
+    for path in sorted(paths):
         with path.open("rb") as file:
             size = path.stat().st_size
             for start in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
                 file.seek(start)
                 digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest() if paths else None
+    return digest.hexdigest()

@@ -68,3 +68,8 @@ def read_json(path: Path, version: int) -> Json:
 def require_version(path: Path, found: int, known: int) -> None:
     if found > known:
         raise InputError(f"{path} has format {found}, and this release reads up to {known}. Upgrade trl-c2dpo.")
+
+
+def full_name(source: str | None) -> str | None:
+    """A folder's absolute path, which means the same from any directory. Any other name stays as it is."""
+    return str(folder.resolve()) if source and (folder := Path(source).expanduser()).is_dir() else source

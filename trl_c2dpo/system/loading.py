@@ -23,12 +23,13 @@ from transformers import (
 )
 from transformers.utils import cached_file, find_adapter_config_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
-from trl import DPOConfig, RewardConfig, SFTConfig
+from trl import DPOConfig, ModelConfig, RewardConfig, SFTConfig, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from ..errors import InputError
 from ..internals.zero3 import unpartitioned
 from .adapter_base import BASE_FILE, note_overrides, read_base
+from .loading_flags import LoadingFlags
 from .models import Model, ProcessingClass, device, is_movable
 
 Options = Mapping[str, object]  # keyword arguments of `from_pretrained`
@@ -48,9 +49,27 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 HEAD_WEIGHTS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 
 
-def load_policy(source: str | os.PathLike[str]) -> tuple[Model, ProcessingClass]:
+def inference_options(flags: LoadingFlags, revision: str | None) -> dict[str, object]:
+    """What `flags` change in how a language model is loaded."""
+    dtype = flags.dtype or _inference_dtype()
+    settings = ModelConfig(
+        dtype="bfloat16" if dtype == "auto" else dtype,  # here, what 4-bit layers compute in
+        load_in_4bit=flags.load_in_4bit,
+        load_in_8bit=flags.load_in_8bit,
+        bnb_4bit_quant_type=flags.bnb_4bit_quant_type,
+        use_bnb_nested_quant=flags.use_bnb_nested_quant,
+    )
+    options = {"revision": revision, "attn_implementation": flags.attn_implementation, "dtype": dtype}
+    given: dict[str, object] = {name: value for name, value in options.items() if value}
+    if quantization := get_quantization_config(settings):
+        given |= {"quantization_config": quantization, "device_map": {"": device()}}
+    return given | {"trust_remote_code": flags.trust_remote_code}
+
+
+def load_policy(source: str | os.PathLike[str], given: Options | None = None) -> tuple[Model, ProcessingClass]:
     """A language model or an adapter of one, for inference on this rank's device."""
-    with _for_inference(source, "a language model") as (name, options):
+    with _for_inference(source, "a language model") as (name, defaults):
+        options = {**defaults, **(given or {})}
         model = load_language_model(name, options)
         processing_class = load_processing_class(name, options)
     return (model.to(device()) if is_movable(model) else model).eval(), processing_class
@@ -176,7 +195,11 @@ def explaining_failure(source: str | os.PathLike[str], role: str) -> Iterator[st
 @contextlib.contextmanager
 def _for_inference(source: str | os.PathLike[str], role: str) -> Iterator[tuple[str, Options]]:
     with explaining_failure(source, role) as name, unpartitioned(), torch.random.fork_rng(devices=[]):
-        yield name, {"dtype": "float32" if device().type == "cpu" else "auto", "device_map": None}
+        yield name, {"dtype": _inference_dtype(), "device_map": None}
+
+
+def _inference_dtype() -> str:
+    return "float32" if device().type == "cpu" else "auto"
 
 
 def _load_adapter(name: str, options: Options, classes: list[type], trainable: bool) -> PeftModel:

@@ -1,11 +1,12 @@
 """Means with 95% intervals. Each prompt is one observation, so both the choice of prompts and the sampling count."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, stdev
 
 Groups = Sequence[Sequence[float]]  # For each prompt, a value per sample.
+FEWEST_EQUAL = 6  # a coin falls the same way this often in under 5% of tries
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,17 @@ class Estimate:
     mean: float | None = None
     standard_error: float | None = None
     interval: list[float] | None = None
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the interval leaves out zero."""
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+
+    def __format__(self, form: str) -> str:
+        if self.mean is None:
+            return "unknown"
+        bounds = self.interval
+        return format(self.mean, form) + (f" (95%: {bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "")
 
     def as_json(self, name: str) -> dict[str, object]:
         return {name: self.mean, f"{name}_standard_error": self.standard_error, f"{name}_interval": self.interval}
@@ -34,6 +46,15 @@ def mean_estimate(groups: Groups) -> Estimate:
     mean, error = fmean(means), stdev(means) / math.sqrt(len(means))
     half_width = _student(len(means) - 1) * error
     return Estimate(mean, error, [mean - half_width, mean + half_width])
+
+
+def paired_difference(first: Mapping[int, float], second: Mapping[int, float]) -> Estimate:
+    """`first` less `second`, each a score by prompt, over the prompts that both have."""
+    differences = [first[prompt] - second[prompt] for prompt in first if prompt in second]
+    estimate = mean_estimate([[difference] for difference in differences])
+    # A few differences that happen to be equal have no spread, but are no proof: a coin does that too.
+    is_by_chance = estimate.standard_error == 0 and len(differences) < FEWEST_EQUAL
+    return Estimate(estimate.mean) if is_by_chance else estimate
 
 
 def rate_estimate(groups: Groups) -> Estimate:
