@@ -33,11 +33,15 @@ def write_state(folder, logs, step=None, max_steps=None):
     return folder
 
 
-def write_run(folder, ratios=((-1.0, -5.0), (-3.0, -7.0), (1.0, -6.0)), steps=10, text="text", c2_lambda=2e-4, **ends):
+def write_run(
+    folder, ratios=((-1.0, -5.0), (-3.0, -7.0), (1.0, -6.0)), steps=10, text="text", c2_lambda=2e-4, more=(), **ends
+):
+    """`more` has further entries of displacement.json."""
     write_state(folder, history(steps, -2.0, -8.0, **ends))
     texts = {f"{name}_text": f"{name} {text}" for name in ("prompt", "chosen", "rejected")}
     pairs = [{"row": i, "chosen": w, "rejected": r, **texts} for i, (w, r) in enumerate(ratios)]
     settings = {"beta": 0.1, "c2_lambda": c2_lambda, "c2_constraint": "log", "c2_norm": "l2", "loss_type": ["sigmoid"]}
+    settings |= dict(more)
     write_json(folder / "displacement.json", {"step": steps, **settings, "pairs_total": 40, "pairs": pairs}, 1)
     return folder
 
@@ -60,3 +64,18 @@ def write_decisions(folder, pairs=40, epochs=3, text="text"):
         passes.append(rows)
     write_json(folder / "fdpo/reward_check.json", {"pairs": pairs, "accuracy": 0.75, "length_correlation": None}, 1)
     return passes
+
+
+def write_evaluated(folder, model, after, before=None, **results):
+    """An evaluation of `model`. `after` and `before` have each prompt's score, or its (score, text, ended)."""
+    before = [0.0] * len(after) if before is None else before
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "samples.jsonl").open("w") as file:
+        for role, samples in (("model", after), ("baseline", before)):
+            for row, one in enumerate(samples):
+                score, text, ended = one if isinstance(one, tuple) else (one, f"A fair reply, number {row}.", True)
+                record = {"role": role, "row": row, "prompt": f"Prompt {row}", "reply": text, "ended": ended}
+                print(json.dumps({"format_version": 1, **record, "length": len(text), "gold_score": score}), file=file)
+    settings = {"model": str(model.resolve()), "checkpoints": [], "baseline": "start/model", "kl": 1.5}
+    write_json(folder / "results.json", settings | {"gold_reward_model": "gold", "judge": "gold"} | results, 1)
+    return folder

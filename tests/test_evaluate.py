@@ -340,7 +340,7 @@ def test_tracking_measures_the_reward_and_the_true_kl(home, sampling):
             tokenizer,
             Dataset.from_list(rows),
             lambda prompts, replies: log_probs(reference, prompts, replies),
-        )
+        )[0]
 
     tracker, state = Tracker(reward, {"max_new_tokens": 1, **sampling}), torch.get_rng_state()
     metrics = measure()

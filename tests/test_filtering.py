@@ -302,7 +302,8 @@ def test_a_reward_model_named_in_the_config(tmp_path, capsys):
     trainer.train()
     found = decisions(tmp_path)
     assert all(d["kept"] == (d["sample_reward"] <= d["chosen_reward"]) for d in found) and len(found) == 8
-    assert json.loads((tmp_path / "fdpo/reward_check.json").read_text())["pairs"] == 8
+    check = json.loads((tmp_path / "fdpo/reward_check.json").read_text())
+    assert (check["pairs"], check["held_out"]) == (4, True)
     assert "%" in capsys.readouterr().out
     before, after = logged(trainer, "eval_kl")
     assert before == pytest.approx(0, abs=1e-4) and abs(after) > 1e-4 and len(logged(trainer, "eval_gold_reward")) == 2

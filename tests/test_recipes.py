@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from trl_c2dpo import data as preferences
 from trl_c2dpo.cli import main, recipes, settings
+from trl_c2dpo.rewards import contains_answer
 
 PAIRS = tiny.pairs(20)
 ZEPHYR = (recipes.FOLDER / "zephyr.jinja").read_text()
@@ -97,6 +98,22 @@ def test_ultrafeedback_recipes(tmp_path, recipe, kind):
     assert json.loads((out / "displacement.json").read_text())["pairs_total"] == 18
     assert yaml.safe_load((out / "resolved_config.yaml").read_text())["beta"] == 0.01
     assert (AutoTokenizer.from_pretrained(out).chat_template.strip() == ZEPHYR.strip()) == ("zephyr" in recipe)
+
+
+def test_the_capitals_recipe_trains_on_places_that_no_other_split_has(tmp_path, model_dir, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("train", "capitals", model_name_or_path=model_dir, max_steps=2)
+    found = json.loads((tmp_path / "runs/capitals/displacement.json").read_text())
+    assert (found["pairs_total"], found["held_out_total"]) == (48, 64)
+    rows = [
+        row
+        for split in ("train", "validation", "test")
+        for row in preferences.load(recipes.FOLDER / "capitals", split)
+    ]
+    assert len({row["prompt"][-1]["content"] for row in rows}) == 160
+    answers = [row["answer"] for row in rows]
+    assert set(contains_answer([row["chosen"] for row in rows], answers)) == {1}
+    assert set(contains_answer([row["rejected"] for row in rows], answers)) == {0}
 
 
 @pytest.mark.parametrize("recipe", [name for name in recipes.names() if name.startswith("zephyr")])

@@ -50,10 +50,9 @@ def write_evaluation(folder, model="some/model", win_rate=0.625):
 
 def test_the_verdict_gives_the_final_models_figures(tmp_path):
     lines = verdict(write_run(tmp_path)).splitlines()
-    assert lines[0] == "The chosen replies lost probability: they became 2.7 times less likely."
-    assert "-1.00 against the reference; 67% of them fell" in lines[1]
-    assert "-6.00, which is 403 times less likely" in lines[2]
-    assert "3 of the 40 training pairs" in lines[3]
+    assert lines[0] == "On trained pairs, the chosen replies lost probability: they became 2.7 times less likely."
+    assert "chosen -1.00 (67% fell), rejected -6.00; 3 of 40, with the final model" in lines[1]
+    assert "No unseen pairs were measured" in lines[2]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +61,7 @@ def test_the_verdict_gives_the_final_models_figures(tmp_path):
         (math.log(1.25), -1, "gained probability: they became 25% more likely"),
         (0.001, -1, "kept their probability"),
         (-10_000, -20_000, "10^4343 times less likely"),
-        (-3, -9, "A larger c2_lambda"),
+        (-3, -9, "text that nobody rated"),
         (1, 2, "the preference was not learnt"),
         (math.nan, 0, "diverged"),
         (math.inf, -math.inf, "diverged"),
@@ -77,13 +76,12 @@ def test_each_outcome_in_words(tmp_path, page, chosen, rejected, words):
 @pytest.mark.parametrize(
     ("run", "words"),
     [
-        ({"ratios": [(-5, -9)], "base": 0.3, "penalty": 0.01}, "may be too weak"),
-        ({"ratios": [(0, -0.1)], "base": 0.69, "penalty": 2.0}, "may be too strong"),
-        ({"ratios": [(2, -2)], "base": 0.3, "penalty": 0.01}, "held up"),
+        ({"ratios": [(-5, -9)], "base": 0.3, "penalty": 0.01}, "base loss was 0.3 and the penalty 0.01.</p>"),
+        ({"ratios": [(0, -0.1)], "base": 0.69, "penalty": 2.0}, "The penalty dominates"),
         ({"c2_lambda": 0, "penalty": 0}, "had no penalty"),
     ],
 )
-def test_advice_on_lambda(tmp_path, page, run, words):
+def test_what_the_penalty_cost(tmp_path, page, run, words):
     assert words in page(write_run(tmp_path / "run", **run))
 
 
@@ -93,7 +91,7 @@ def test_a_run_without_logs_and_a_streamed_run_of_one_step(tmp_path, page):
     assert "unknown" in verdict(empty)
     assert not charts(page(empty))
     streamed = write_run(tmp_path / "streamed", ratios=[], steps=1)
-    assert "log-ratio -2.00" in verdict(streamed)
+    assert "log-ratio chosen -2.00" in verdict(streamed)
     assert "Log-ratios over training" in charts(page(streamed))
 
 
@@ -103,7 +101,7 @@ def test_a_killed_run_is_read_from_its_last_whole_checkpoint(tmp_path, page):
     write_state(run / "checkpoint-10", history(10, -4, -5), max_steps=20)
     (run / "checkpoint-11").mkdir()
     (run / "checkpoint-11/trainer_state.json").write_text('{"global_step": 11, "log_hi')
-    assert "log-ratio -4.00" in verdict(run)
+    assert "log-ratio chosen -4.00" in verdict(run)
     assert "has not finished (cut short, or still going): this is its checkpoint at step 10" in page(run)
 
 
@@ -115,7 +113,7 @@ def test_a_stock_trl_run_is_reported_in_rewards(tmp_path, model_dir, page):
     reward = trainer.state.log_history[1]["rewards/chosen"]
     assert abs(reward) > 0.05
     assert f"chosen replies {'lost' if reward < 0 else 'gained'} probability." in verdict(tmp_path)
-    assert f"Mean reward: chosen {reward:+.3g}" in verdict(tmp_path)
+    assert f"mean reward chosen {reward:+.3g}" in verdict(tmp_path)
     html = page(tmp_path)
     assert "mean log-ratio" not in html + verdict(tmp_path) + "".join(charts(html).values())
     assert "Rewards over training" in charts(html)
@@ -177,7 +175,7 @@ def test_the_filters_counts_and_clearest_drops(tmp_path, page):
         assert f"<td>{epoch}</td><td>{len(rows):,}</td><td>{len(rows) - kept:,}</td><td>{kept:,}</td>" in html
     for rows in (passes[0], passes[-1]):
         assert max(rows, key=lambda row: row["sample_reward"] - row["chosen_reward"])["sample"] in html
-    assert "on 75% of 5,000 pairs" in html
+    assert "on 75% of 5,000 training pairs" in html
 
 
 def test_runs_and_evaluations_are_laid_over_each_other(tmp_path, capsys, monkeypatch):
@@ -245,7 +243,7 @@ def test_the_page_opens_in_chromium_with_text_left_as_text(tmp_path, page):
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
     flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    flags += ["--window-size=1280,900", f"--screenshot={tmp_path / 'page.png'}", "--dump-dom"]
+    flags += ["--window-size=1280,1400", f"--screenshot={tmp_path / 'page.png'}", "--dump-dom"]
     command = [chromium, *flags, (tmp_path / "page.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, check=True, encoding="utf-8", timeout=120).stdout
     assert dom.count("<img") == 12
@@ -255,5 +253,5 @@ def test_the_page_opens_in_chromium_with_text_left_as_text(tmp_path, page):
     from PIL import Image
 
     # Below the verdict, only a chart that was really drawn has the run's colour.
-    pixels = Image.open(tmp_path / "page.png").convert("RGB").crop((0, 300, 1280, 900)).getcolors(2**24)
+    pixels = Image.open(tmp_path / "page.png").convert("RGB").crop((0, 300, 1280, 1400)).getcolors(2**24)
     assert sum(count for count, colour in pixels if colour == (0x00, 0x72, 0xB2)) > 200

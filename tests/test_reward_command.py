@@ -60,3 +60,18 @@ def test_the_proxy_learns_the_preference(tmp_path, model_dir):
     prompts, chosen, rejected = zip(*(row.values() for row in tiny.pairs(16, seed=1)), strict=True)
     reward = Reward(tmp_path / "proxy")
     assert min(reward.score(prompts, chosen)) > max(reward.score(prompts, rejected))
+
+
+def test_the_accuracy_on_a_test_split_is_reported_without_being_asked_for(tmp_path, model_dir, capsys):
+    held_out = tiny.pairs(11, seed=1)
+    for row in held_out[:3]:
+        row["chosen"], row["rejected"] = row["rejected"], row["chosen"]
+    (tmp_path / "data").mkdir()
+    for name, rows in (("train", tiny.pairs(32)), ("test", held_out + tiny.pairs(2))):
+        (tmp_path / f"data/{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert train(tmp_path, model_dir, [], "--learning_rate", 1e-2, "--dataset_name", tmp_path / "data") == 0
+    prompts, chosen, rejected = zip(*(row.values() for row in held_out), strict=True)
+    reward = Reward(tmp_path / "proxy")
+    right = sum(a > b for a, b in zip(reward.score(prompts, chosen), reward.score(prompts, rejected), strict=True))
+    assert 0 < right < 11 and f"Held-out accuracy: {right / 11:.1%} of 11 pairs" in capsys.readouterr().out
+    assert json.loads((tmp_path / "proxy/reward_check.json").read_text())["accuracy"] == pytest.approx(right / 11)

@@ -212,7 +212,7 @@ def test_agreement_by_hand():
     lead, longer = np.array([1, -2, -1, -3, 0]), np.array([5, -2, 1, -7, 5])
     assert (found.pairs, found.accuracy, found.p_value) == (5, pytest.approx(0.3), pytest.approx(5 / 16))
     assert found.length_correlation == pytest.approx(np.corrcoef([*lead, *-lead], [*longer, *-longer])[0, 1])
-    assert not found.worse_than_chance and "30.0% of 5 pairs" in str(found)
+    assert not found.worse_than_chance and "30.0% of 5 training pairs" in str(found)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,9 @@ def rows_to_measure(positions: Sequence[int], pairs_trained: int) -> list[int]:
 
 def unseen_rows(held_out: Dataset, train: Data) -> list[int]:
     """The positions of the held-out pairs that the training set lacks, going by prompt and chosen completion."""
-    tokens: list[str] = [name for name in ("prompt_ids", "chosen_ids", "responses_ids") if name in held_out.column_names]
+    tokens: list[str] = [
+        name for name in ("prompt_ids", "chosen_ids", "responses_ids") if name in held_out.column_names
+    ]
     columns = tokens or ["prompt", "chosen", "rejected"]  # rows with images are tokenized batch by batch
 
     def keys(dataset: Dataset) -> Iterator[int]:

@@ -10,7 +10,7 @@ from .runs import LogRatios, Run, Series
 
 UNCHANGED = 0.01  # A log-ratio this small is a change in probability of 1%.
 UNCHANGED_REWARD = 1e-4  # `UNCHANGED` at a beta of 0.01, for runs whose beta is unknown.
-HELD_OUT, FIRST_EPOCH, TRAINED = "held-out pairs", "pairs not yet trained on", "trained pairs"
+HELD_OUT, FIRST_EPOCH, TRAINED = "held-out pairs", "unseen first-epoch pairs", "trained pairs"
 
 
 @dataclass(frozen=True)
@@ -60,21 +60,23 @@ def _held_out(run: Run) -> Movement | None:
 
 
 def _first_epoch(run: Run) -> Movement | None:
+    """Step 1 alone says nothing, since no update has come before it."""
+
     def basis(step: int) -> str:
         later = "" if step >= run.step else f" of {run.step}. What later steps did to such pairs is not known"
-        return f"first-epoch batches before their update, up to step {step}{later}"
+        return f"each before its update, up to step {step}{later}"
 
-    if run.first_epoch:
+    if run.first_epoch and run.first_epoch[-1]["step"] > 1:
         return _measured(FIRST_EPOCH, basis(run.first_epoch[-1]["step"]), run.first_epoch)
-    in_first = {step for step, epoch in run.series("epoch") if epoch <= 1}
-    steps = _last_tenth([step for step, _ in _training_series(run) if step in in_first])
+    in_first = _first_epoch_steps(run)
+    steps = _last_tenth([step for step, _ in _training_series(run) if step in in_first and step > 1])
     return _logged(run, FIRST_EPOCH, basis(steps[-1]), "", set(steps)) if steps else None
 
 
 def _trained(run: Run) -> Movement | None:
     if run.pairs:
         return _measured(TRAINED, f"{_share(len(run.pairs), run.pairs_total)}, with the final model", run.pairs)
-    in_first = {step for step, epoch in run.series("epoch") if epoch <= 1}
+    in_first = _first_epoch_steps(run)
     steps = _last_tenth([step for step, _ in _training_series(run) if step not in in_first])
     return _logged(run, TRAINED, f"the last logged batches, up to step {steps[-1]}", "", set(steps)) if steps else None
 
@@ -94,6 +96,10 @@ def _logged(run: Run, pairs: str, basis: str, prefix: str, steps: set[int]) -> M
     if not (chosen and rejected):
         return None
     return Movement(pairs, basis, mean(chosen), mean(rejected), mean(fell) if fell else None, in_rewards)
+
+
+def _first_epoch_steps(run: Run) -> set[int]:
+    return {step for step, epoch in run.series("epoch") if epoch <= 1}
 
 
 def _training_series(run: Run) -> Series:
