@@ -41,6 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.send_header("Retry-After-Ms", "1")
+        self.send_header("Location", self.server.elsewhere)
         self.end_headers()
         self.wfile.write(content)
 
@@ -54,6 +55,7 @@ def serving(answer=prefers_later_in_alphabet):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answer, server.requests, server.keys, server.files, server.fetched = answer, [], set(), {}, []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        server.elsewhere = server.url  # where a redirect points
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

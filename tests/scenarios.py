@@ -1,13 +1,16 @@
-"""Runs that must come out the same on one process and on two. `scenarios.py ddp|zero3 FOLDER` is one rank."""
+"""Runs that must come out the same on one process and on two. `scenarios.py ddp|zero3|fsdp2 FOLDER` is one rank."""
 
 import copy
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import families
+import launch
 import tiny
 import torch
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from filters import ROWS, SHORT, by_text, callback
 from peft import LoraConfig, get_peft_model
@@ -15,16 +18,22 @@ from training import KillAt, Killed, ours
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from trl_c2dpo.errors import RunError
+from trl_c2dpo.generation.shared_policy import Lockstep
+from trl_c2dpo.internals.shards import local_shard, named_weights, whole_value
 from trl_c2dpo.internals.zero3 import gather_zero3_params
 from trl_c2dpo.system import ranks
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 2}
+SHARDS = {"ds3_gather_for_generation": False}
 
 
 def prepare(folder):
     tiny.save(folder / "model")
     tiny.save(folder / "other", seed=1)
-    tiny.save(folder / "mixed", "lfm2")
+    tiny.save(folder / "mixed", "lfm2", eos_token_id=list(range(2, 40)))
+    tiny.save(folder / "stopping", eos_token_id=list(range(2, 40)))
+    families.model("qwen3_5").save_pretrained(folder / "multimodal")
+    tiny.save(folder / "tied", tie_word_embeddings=True)
     families.model("gemma2").save_pretrained(folder / "capped")
     tiny.save(folder / "reward", seed=2, auto=AutoModelForSequenceClassification, num_labels=1)
 
@@ -72,6 +81,7 @@ def scenarios(folder):
         "lists": {"model": model, "rows": lists, "loss_type": "plackett_luce"},
         "synced": {"model": model, "sync_ref_model": True, "ref_model_sync_steps": 1, **SAVING},
         "filtered": {"model": model, "filter": drop_four, **SAVING},
+        "filtered from shards": {"model": model, "filter": drop_four, "trainer": held_out, **tracked, **SHARDS},
         "filtered lora": {
             "model": model,
             "filter": drop_four,
@@ -82,8 +92,10 @@ def scenarios(folder):
     }
 
 
-def build(output_dir, model, filter=None, trainer=None, rows=ROWS, **settings):
-    trainer = {**(trainer or {}), "callbacks": [callback(filter)] if filter else []}
+def build(output_dir, model, filter=None, trainer=None, rows=ROWS, new_tokens=4, **settings):
+    callbacks = [callback(filter, generation_kwargs={"max_new_tokens": new_tokens})] if filter else []
+    trainer = {**copy.deepcopy(trainer or {}), "callbacks": callbacks}
+    torch.manual_seed(0)
     settings = {
         "per_device_train_batch_size": 4 // ranks.world_size(),
         "c2_lambda": 0.01,
@@ -95,21 +107,59 @@ def build(output_dir, model, filter=None, trainer=None, rows=ROWS, **settings):
 
 def outcome(trainer):
     weights = {}
-    for name, parameter in trainer.model.named_parameters():
+    for name, parameter in named_weights(trainer.model).items():
         if parameter.requires_grad:
-            with gather_zero3_params([parameter]):
-                weights[name] = parameter.detach().clone()
+            with whole_value(parameter) as value:
+                weights[name] = value.clone()
     recomputed = ranks.gather([layer.gradient_checkpointing for layer in trainer.policy_pass.layers])
-    return {"weights": weights, "logs": trainer.state.log_history, "recomputed": recomputed}
+    forward = {"packs": trainer.policy_pass.packs, "regroups": trainer.regroups}
+    return {"weights": weights, "logs": trainer.state.log_history, "recomputed": recomputed, "forward": forward}
+
+
+def sampling(run, folder, uneven):
+    """Replies that end at all lengths, from an attention model and a recurrent mix, each way."""
+    for kind in ("stopping", "mixed"):
+        spec = {**uneven, "model": str(folder / kind), "rows": ROWS[:7], "num_train_epochs": 2, "new_tokens": 12}
+        run(f"{kind} gathered", {**spec, "ds3_gather_for_generation": True})
+        with mock.patch("trl_c2dpo.generation.shared_policy.free_memory", lambda _: 1e9 * ranks.rank()):
+            with mock.patch("trl_c2dpo.generation.shared_policy.Lockstep", wraps=Lockstep) as lockstep:
+                run(f"{kind} from shards", spec)
+            assert lockstep.called
+
+
+def fsdp2_only(run, folder, uneven, results):
+    plain = {"model": uneven["model"], "optim": "adamw_torch", "learning_rate": 1e-3, **SAVING}
+    lora = {"trainer": {"peft_config": LoraConfig(r=4, target_modules="all-linear")}}
+    wrapped = {"fsdp_config": {"activation_checkpointing": True}, "activation_checkpointing": False}
+    sharded = {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}, "sync_ref_model": True}
+    run("wrapped", {"model": uneven["model"], **wrapped})
+    unused = {"model": str(folder / "multimodal"), "filter": by_text, "fsdp_config": sharded["fsdp_config"], **SHARDS}
+    resumed = {"sharded state": sharded | {"ref_model_sync_steps": 1}, "adamw lora": lora, "unused tower": unused}
+    for name, spec in resumed.items():
+        run(name, plain | spec).save_model()
+        run(f"{name} resumed", plain | spec, stop=3)
+        run(f"{name} resumed", plain | spec, resume=True)
+
+    frugal = {"fsdp_config": {"cpu_ram_efficient_loading": True}}
+    run("loaded once", {"model": str(folder / "tied"), **frugal})
+    run("lora loaded once", {"model": uneven["model"], **lora, **frugal})
+
+    AcceleratorState._reset_state()
+    for name, more in {"bf16": {}, "bf16 lora": lora | {"model_init_kwargs": {"dtype": "bfloat16"}}}.items():
+        run(name, {**uneven, "model": str(folder / "tied"), "bf16": True, "num_train_epochs": 1, **more})
+    AcceleratorState._reset_state()
 
 
 def main(backend, folder):
-    placement = {"ddp_backend": "gloo", "use_cpu": backend == "ddp"}
+    placement = {"ddp_backend": "gloo", "use_cpu": backend != "zero3"}
+    if backend == "fsdp2":
+        launch.allow_fsdp_on_cpu()
+        placement |= {"fsdp": True, "fsdp_config": {"version": 2}}
     ours(str(folder / "model"), **placement)  # starts the process group
     results = {}
 
     def run(name, spec, resume=None, stop=None):
-        trainer = build(folder / backend / name, **spec, **placement)
+        trainer = build(folder / backend / name, **copy.deepcopy(placement) | spec)
         trainer.add_callback(KillAt(stop))
         try:
             trainer.train(resume_from_checkpoint=resume)
@@ -124,8 +174,8 @@ def main(backend, folder):
             first = spec["model"] if "trainer" in spec else str(folder / backend / name / "checkpoint-2")
             run(f"{name} resumed", {**spec, "model": first}, str(folder / backend / name / "checkpoint-2"))
         if name == "full":
-            head = trainer.model.lm_head.weight
-            held = getattr(head, "ds_tensor", head).numel() / (264 * 32)
+            models = trainer.model, trainer.frozen_reference.model
+            held = [local_shard(named_weights(model)["lm_head.weight"]).numel() / (264 * 32) for model in models]
             results["setup"] = [type(trainer.model_wrapped).__name__, ranks.world_size(), held]
 
     # Unequal work: odd numbers of pairs, cut mid-epoch; then a rank with nothing to sample; then one rank failing.
@@ -141,6 +191,11 @@ def main(backend, folder):
     run("uneven resumed", uneven, stop=5)
     run("uneven resumed", uneven, resume=True)
     run("one row", {**uneven, "rows": ROWS[:1], "filter": lambda row, text: -1.0})
+    if backend != "ddp":
+        run("one row from shards", {**uneven, "rows": ROWS[:1], "filter": lambda row, text: -1.0, **SHARDS})
+        sampling(run, folder, uneven)
+    if backend == "fsdp2":
+        fsdp2_only(run, folder, uneven, results)
     run("rebalanced", {"model": uneven["model"], "train_sampling_strategy": "batch_rebalance"})
     try:
         run("failing", {**uneven, "filter": lambda row, text: 1 / (row - 1)})

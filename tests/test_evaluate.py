@@ -20,6 +20,7 @@ from trl_c2dpo.cli import main
 from trl_c2dpo.evaluation import cached_models, mt_bench
 from trl_c2dpo.evaluation.tracking import Tracker
 from trl_c2dpo.generation.sampling import log_probs
+from trl_c2dpo.generation.shared_policy import SharedPolicy
 
 PAIRS = tiny.pairs(6)
 
@@ -336,7 +337,7 @@ def test_tracking_measures_the_reward_and_the_true_kl(home, sampling):
 
     def measure():
         return tracker.measure(
-            lambda: contextlib.nullcontext(model),
+            lambda: contextlib.nullcontext(SharedPolicy(model)),
             tokenizer,
             Dataset.from_list(rows),
             lambda prompts, replies: log_probs(reference, prompts, replies),

@@ -1,5 +1,6 @@
 """Filtered DPO on one process."""
 
+import contextlib
 import json
 import math
 import random
@@ -332,3 +333,17 @@ def test_clear_errors(tmp_path):
     own = {"optimizers": (optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2)), "callbacks": [callback(by_text)]}
     with pytest.raises(InputError, match="StepLR cannot follow"):
         ours(model, ROWS, trainer=own).train()
+
+
+@pytest.mark.parametrize(("free", "fits"), [(1e9, False), (1.15e9 + 1000, False), (1.2e9, True)])
+def test_a_reward_model_that_will_not_fit_is_refused_before_the_first_step(tmp_path, monkeypatch, free, fits):
+    """At the middle figure it fits now, but not beside Adam's states."""
+    folder = tiny.save(tmp_path / "reward", auto=AutoModelForSequenceClassification, num_labels=1)
+    monkeypatch.setattr("trl_c2dpo.rewards.reward._Classifier.bytes_to_move", 10**9)
+    monkeypatch.setattr("trl_c2dpo.trainer.free_memory", lambda device: free)
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+    settings = {"fdpo_reward_model": folder, "fdpo_generation_kwargs": SHORT, "optim": "adamw_torch", "fdpo_margin": 9}
+    trainer = ours(None, ROWS[:4], tmp_path / "out", **settings)
+    with contextlib.nullcontext() if fits else pytest.raises(InputError, match="needs about 1.1 GB on each GPU"):
+        trainer.train()
+    assert trainer.state.global_step == fits

@@ -10,12 +10,13 @@ import pytest
 from trl_c2dpo.errors import InputError, RunError
 from trl_c2dpo.estimates import mean_estimate, rate_estimate
 from trl_c2dpo.evaluation import mt_bench
-from trl_c2dpo.evaluation.cache import Cache
 from trl_c2dpo.evaluation.completions import describe
 from trl_c2dpo.evaluation.endpoint import Endpoint
 from trl_c2dpo.evaluation.templates import fill, read_judge_template
 from trl_c2dpo.evaluation.win_rate import judge, read_preference, tally
+from trl_c2dpo.generation.rollout import Rollout
 from trl_c2dpo.generation.sampling import Sample
+from trl_c2dpo.system.cache import Cache
 
 
 @pytest.fixture
@@ -167,7 +168,9 @@ def test_a_clean_sweep_is_not_certainty_and_one_prompt_has_no_interval():
 
 def test_signs_of_degeneration():
     samples = [Sample([7, 8] * 4 + [7], "", ended=False), Sample([5, 2], "", ended=True)]
-    assert describe(samples) == pytest.approx({"length": 5, "ended": 0.5, "repetition": (4 / 6 + 0) / 2})
+    assert describe([Rollout(one, None, len(one.ids) - one.ended) for one in samples]) == pytest.approx(
+        {"length": 5, "ended": 0.5, "repetition": (4 / 6 + 0) / 2}
+    )
 
 
 def test_mt_bench_conversations_and_temperatures_on_fastchats_files(shared, tmp_path):

@@ -1,21 +1,28 @@
 """Every recipe runs on a tiny model of its architecture, with data in the layout of its real data set."""
 
 import json
+import os
 from pathlib import Path
 
+import chats
 import datasets
+import families
+import launch
 import pytest
 import tiny
 import torch
 import yaml
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from tokenizers import normalizers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, LlamaTokenizer
 
 from trl_c2dpo import data as preferences
 from trl_c2dpo.cli import main, recipes, settings
+from trl_c2dpo.report import verdict
 from trl_c2dpo.rewards import contains_answer
+from trl_c2dpo.system.loading import load_policy
 
 PAIRS = tiny.pairs(20)
 ZEPHYR = (recipes.FOLDER / "zephyr.jinja").read_text()
@@ -246,3 +253,47 @@ def test_quickstart(tmp_path, monkeypatch, capsys, model_dir, recipe):
     run("train", recipe, model_name_or_path=model_dir, num_train_epochs=1, extra=extra)
     assert_trained(tmp_path / "runs" / recipe, model_dir)
     assert "Rejected:" in capsys.readouterr().out
+
+
+FSDP_CLI = Path(__file__).with_name("fsdp_cli.py")
+
+
+def test_the_70b_recipe_on_two_fsdp2_ranks_resumes_exactly_after_a_kill(tmp_path):
+    model = tiny.save(tmp_path / "model")
+    flags = f"--model_name_or_path {model} --dataset_name {ultrafeedback(tmp_path / 'data')} --use_cpu --bf16"
+    flags += " --ddp_backend gloo --gradient_accumulation_steps 1 --save_steps 2 --learning_rate 1e-3"
+    command = [FSDP_CLI, "train", "--config", "llama3_70b_c2dpo_lora", *flags.split(), "--output_dir"]
+    assert "Using the packed forward" in launch.run(*command, tmp_path / "whole")
+    launch.run(*command, tmp_path / "cut", succeeds=False, env=os.environ | {"KILL_AT": "3"})
+    assert "checkpoint-2" in launch.run(*command, tmp_path / "cut")
+    whole, cut = (load_file(tmp_path / name / "adapter_model.safetensors") for name in ("whole", "cut"))
+    torch.testing.assert_close(cut, whole, rtol=0, atol=0)
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), tmp_path / "whole")
+    assert all(x.any() for name, x in loaded.named_parameters() if "lora_B" in name)
+    assert "On held-out pairs" in verdict(tmp_path / "whole")
+
+
+def test_the_reasoning_recipes_from_problems_to_a_filtered_run_on_two_fsdp2_ranks(tmp_path, server):
+    model, pairs, out = tmp_path / "model", tmp_path / "pairs.jsonl", tmp_path / "out"
+    tokenizer = chats.tokenizer("qwen3_5_think")
+    families.model("qwen3_5", vocab_size=len(tokenizer), max_position_embeddings=512).save_pretrained(model)
+    tokenizer.save_pretrained(model)
+    problems = [{"prompt": turns(user=f"What is 5 - 1? ({n})"), "solution": "$4$"} for n in range(5)]
+
+    def solve(body):  # a random model never would
+        reply = {"reasoning_content": "Take one away.", "content": f"\\boxed{{{3 + body['seed'] % 2}}}"}
+        return {"message": {"role": "assistant", **reply}}
+
+    server.answer, data = solve, hub_folder(tmp_path / "data", train=problems)
+    run("pairs", "qwen35_math_pairs", dataset_name=data, output=pairs, model_url=server.url)
+    rows = list(map(json.loads, pairs.read_text().splitlines()))
+    assert {(x["chosen"][0]["content"], x["rejected"][0]["content"], x["solution"]) for x in rows} == {
+        ("\\boxed{4}", "\\boxed{3}", "$4$")
+    }
+    flags = f"--model_name_or_path {model} --dataset_name {pairs} --output_dir {out} --ddp_backend gloo".split()
+    flags += ["--num_train_epochs", "2", *SHORT[:2]]
+    printed = launch.run(FSDP_CLI, "train", "--config", "qwen35_math_c2dpo", *flags)
+    assert "agrees with the labels on 100.0%" in printed and "c2_lambda=2e-05" in printed
+    assert (logs(out, "fdpo/kept"), logs(out, "fdpo/sample_reward")) == ([len(rows)], [0])
+    before, after = (load_policy(folder)[0].get_output_embeddings().weight for folder in (model, out))
+    assert 0 < (after - before).abs().max() < 0.1

@@ -231,3 +231,24 @@ def test_the_stored_fingerprint_is_that_of_format_1():
 def test_checkpoints_share_one_copy_of_the_reference(tmp_path):
     trained(ours(None, None, tmp_path, **SAVING))
     assert [path.stat().st_nlink for path in tmp_path.glob("checkpoint-*/reference.safetensors")] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("settings", "from_checkpoint", "words"),
+    [
+        ({"sync_ref_model": True, "ref_model_sync_steps": 1}, False, "was synced"),
+        ({}, True, "copy of the trained model"),
+    ],
+)
+def test_a_reference_that_cannot_be_restored_refuses_to_resume(
+    tmp_path, model_dir, monkeypatch, settings, from_checkpoint, words
+):
+    """As under FSDP1 and tensor parallelism, whose weights cannot be read."""
+    monkeypatch.setattr("trl_c2dpo.reference.model.has_plain_weights", lambda model: False)
+    settings |= {"save_strategy": "steps", "save_steps": 1}
+    killed(ours(model_dir, None, tmp_path, **settings), 2)
+    model = str(tmp_path / "checkpoint-1") if from_checkpoint else model_dir
+    with pytest.raises(InputError, match=words):
+        ours(model, None, tmp_path, **settings).train(resume_from_checkpoint=True)
+    if from_checkpoint:
+        assert trained(ours(model_dir, None, tmp_path, **settings), resume_from_checkpoint=True).state.global_step == 3

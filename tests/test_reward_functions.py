@@ -156,3 +156,12 @@ def test_one_of_trls_own_functions():
 )
 def test_contains_answer(reply, answer, score):
     assert contains_answer([reply], [answer]) == [score]
+
+
+def test_files_of_one_name_in_two_folders_are_two_rewards(folder):
+    for value, name in enumerate("pq"):
+        (folder / name).mkdir()
+        (folder / name / "reward.py").write_text(f"def score(completions):\n    return [{value}] * len(completions)")
+    first, second = Reward("p/reward.py:score"), Reward("q/reward.py:score")
+    assert (first.score(["a"], ["b"]), second.score(["a"], ["b"])) == ([0], [1])
+    assert first.identity() != second.identity()

@@ -41,7 +41,7 @@ FREE_SETTINGS = """
     restore_callback_states_from_checkpoint use_cpu accelerator_config parallelism_config remove_unused_columns
     label_names length_column_name deepspeed debug skip_memory_metrics resume_from_checkpoint local_rank
     model_init_kwargs trust_remote_code padding_free pad_to_multiple_of pad_token eos_token chat_template_path
-    pack_pairs write_report
+    pack_pairs write_report ds3_gather_for_generation
 """.split()  # noqa: SIM905
 FREE_FAMILIES = ("activation_", "gradient_checkpointing", "torch_", "log", "include_", "trackio_", "eval_", "save_")
 FREE_FAMILIES += ("hub_", "dataloader_", "ddp_", "fsdp", "do_", "dataset_", "precompute_", "fdpo_")

@@ -163,6 +163,7 @@ def test_a_sweep_that_is_stopped_or_killed_goes_on(flags):
         (["--gold_reward_model", "sweep_checks:digits"], "Cannot import"),
         (["--gold_reward_model", "trl.rewards:think_format_reward"], "The reward failed"),
         (["--baseline", "./missing"], "no such folder"),
+        (["--grid", "fdpo_reward_model=null,sweep_checks:typo"], "Cannot import"),
         (["--push_to_hub"], "several runs"),
     ],
 )
@@ -204,6 +205,7 @@ DPO = {"c2_lambda": 0}
         ([1.01 + x for x in NOISE], "cannot be told apart: c2 scores highest, but not clearly above dpo"),
         ([0.5 + x for x in NOISE], "Best: dpo."),
         ([(2 + x, "No." + "\n" * 30, False) for x in NOISE], "Highest, but flagged: c2."),
+        ([2.0, 2.1] * 4 + [None] * 12, "No run is named: c2 scores highest, but only on the replies that"),
     ],
 )
 def test_the_best_run_is_named_only_if_its_lead_is_clear(tmp_path, capsys, after, words):
@@ -218,6 +220,14 @@ def test_each_run_is_compared_with_the_plain_dpo_of_its_own_settings(tmp_path, c
         line[0]: line for line in compare(tmp_path, capsys, runs).splitlines() if line[1:3] == "  " and "none" in line
     }
     assert "+0.250 (" in rows["c"] and "+0.500 (" in rows["d"] and "(" not in rows["a"] + rows["b"]
+
+
+@pytest.mark.parametrize(("weaker", "words"), [(1.9, "Best: c2-0. It leads dpo-"), (0.5, "at each of its seeds")])
+def test_seeds_are_repeats_and_not_rivals(tmp_path, capsys, flags, weaker, words):
+    runs = {f"dpo-{seed}": (DPO | {"seed": seed}, [1.0] * 20) for seed in (0, 1)}
+    runs |= {"c2-0": ({"seed": 0}, [2 + x for x in NOISE]), "c2-1": ({"seed": 1}, [weaker] * 20)}
+    assert words in compare(tmp_path, capsys, runs)
+    assert len(read_plan(flags, {}, ["seed=0,1"]).points) == 6
 
 
 def test_evaluations_by_different_judges_are_not_ranked(tmp_path, capsys):

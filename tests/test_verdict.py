@@ -16,6 +16,7 @@ from fake_runs import history, write_decisions, write_evaluated, write_run, writ
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
 from trl_c2dpo.cli import main
+from trl_c2dpo.errors import RunError
 from trl_c2dpo.report import verdict, write_report
 from trl_c2dpo.report.degeneration import Reply, flags, is_looping
 
@@ -64,6 +65,7 @@ def test_older_runs_lead_with_their_logs_of_unseen_pairs(tmp_path):
         ([1.0, -1.0] * 10, {}, "warn", "cannot be told from"),
         ([1.0] * 3, {}, "warn", "cannot be told from"),
         ([NO] * 20, {}, "warn", "100% of the replies repeat themselves, against 0% before"),
+        ([1.0, 0.9] * 4 + [None] * 12, {}, "warn", "60% of the replies got no score"),
         (BETTER, {"baseline": None}, "warn", "above the chosen replies, which is not where it started"),
         (BETTER, {"baseline": "another/model"}, "warn", "above another/model"),
         (BETTER, {"step": 5}, "warn", "not known"),
@@ -218,6 +220,37 @@ def test_the_next_command_runs_and_a_copy_of_the_proxy_is_flagged_as_its_judge(f
         assert "never end" in shown and "Baseline" in shown
         assert ("filter's own reward" in shown) == ("filter's own reward" in verdict("run")) == (judge == "copy")
         assert ("trl-c2dpo sweep --config run/resolved_config.yaml" in verdict("run")) == (judge == "gold")
+        if judge == "copy":
+            assert "filter's own reward" in verdict(shutil.move("run", "moved"))
+            shutil.move("moved", "run")
+
+
+def test_trained_prompts_never_count_as_held_out_under_any_name(folder, model_dir, capsys):
+    assert main(["train", "--model_name_or_path", model_dir, "--dataset_name", "my data", "--output_dir", "run"]) == 0
+    others = [row | {"chosen": " other"} for row in tiny.pairs(6)]
+    common = f"--model run --baseline {model_dir} --output_dir run/eval --gold_reward_model gold --max_new_tokens 2"
+    for rows, words in (
+        (others, "used the training prompts"),
+        (others + tiny.pairs(3, seed=1), "on 3 held-out prompts"),
+    ):
+        (folder / "new.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        assert main(["evaluate", *common.split(), "--dataset_name", "new.jsonl"]) == 0
+        assert "trained on 6 of these prompts" in capsys.readouterr().out and words in verdict("run")
+
+
+def test_a_test_split_that_nobody_asked_for_cannot_stop_a_run(folder, model_dir, caplog):
+    long = [row | {"prompt": row["prompt"] * 30} for row in tiny.pairs(4)]
+    (folder / "my data/test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in long))
+    flags = f"--model_name_or_path {model_dir} --output_dir run --max_length 60 --max_steps 1"
+    assert main(["train", *flags.split(), "--dataset_name", "my data"]) == 0
+    assert "The `test` split is not used" in caplog.text
+
+
+def test_a_few_held_out_pairs_do_not_hide_a_backwards_reward(tmp_path):
+    backwards = filters.FilteredDPOCallback(lambda completions: [float(text.endswith("!")) for text in completions])
+    more = {"callbacks": [backwards], "eval_dataset": Dataset.from_list(tiny.pairs(3, seed=5))}
+    with pytest.raises(RunError, match="24 training pairs. That is worse than chance"):
+        training.ours(None, filters.ROWS, tmp_path, more).train()
 
 
 def test_tracked_samples_are_kept_shown_and_set_aside_with_their_run(folder, model_dir):

@@ -63,6 +63,9 @@ class C2DPOConfig(DPOConfig):
             A reward model or `module:function`. Its score of the policy's samples is logged at each evaluation.
         eval_gold_reward_label, eval_generation_kwargs (*optional*):
             Which of that model's outputs is the reward, and how to sample.
+        ds3_gather_for_generation (`bool`, *optional*):
+            Whether each rank gathers a policy that ZeRO-3 or FSDP2 has sharded, to sample from it. By default it does
+            if that fits in the free memory. Otherwise the ranks sample from the shards, which is slower.
         write_report (`bool`, *optional*, defaults to `True`):
             After training, measure the displacement and write `report.html`.
     """
@@ -96,6 +99,9 @@ class C2DPOConfig(DPOConfig):
     eval_gold_reward_model: str | None = option(None, "Track this reward, and the KL, at each evaluation.")
     eval_gold_reward_label: str | None = option(None, "Which output is the reward, if that model has several.")
     eval_generation_kwargs: dict[str, object] | str | None = option(None, "Sampling settings for that tracking.")
+    ds3_gather_for_generation: bool | None = option(
+        None, "Gather a sharded policy on each rank to sample from it. By default, if it fits in the free memory."
+    )
     write_report: bool = option(True, "After training, measure the displacement and write `report.html`.")
 
     def __post_init__(self) -> None:

@@ -22,6 +22,10 @@ class Estimate:
         """Whether the interval leaves out zero."""
         return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
 
+    @property
+    def is_above_zero(self) -> bool:
+        return self.interval is not None and self.interval[0] > 0
+
     def __format__(self, form: str) -> str:
         if self.mean is None:
             return "unknown"

@@ -28,7 +28,6 @@ from transformers import (
 )
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from trl import DPOConfig, DPOTrainer
-from trl.trainer.utils import global_then_local_main_first
 
 from . import data
 from .config import C2DPOConfig, adopt, read_sampling
@@ -40,6 +39,7 @@ from .data.sources import Data
 from .errors import InputError
 from .evaluation.displacement import FirstEpoch, measure_displacement, unseen_rows, write_displacement
 from .evaluation.tracking import Tracker
+from .evaluation.trained_prompts import prompt_keys, write_trained_prompts
 from .filtering.callback import FilteredDPOCallback, find_filter
 from .filtering.decide import Filter
 from .filtering.epochs import FilteredEpochs, RunLength
@@ -63,10 +63,11 @@ from .forward.steps import (
 )
 from .forward.support import Obstacles, obstacles_in
 from .generation import rollout
+from .generation.shared_policy import SharedPolicy, shared_policy
 from .internals import overridden
 from .internals.hub import ignoring_on_upload
 from .internals.quantization import keep_qlora_trainable
-from .internals.zero3 import gather_for_generation, is_sharded
+from .internals.shards import is_sharded
 from .losses import NEED_SCORES, wpo_weights
 from .objective import Objective
 from .reference.copying import prepared_copy
@@ -76,20 +77,30 @@ from .report import is_replaceable, verdict, write_report
 from .report.runs import FirstSight
 from .report.samples import write_tracked
 from .runs import checkpoints, identity
+from .runs.disk import optimizer_memory
 from .runs.folder import is_in_use, sole_run
 from .runs.resumable import ResumableTrainer
 from .runs.weights import stop_unless
 from .system import ranks
 from .system.devices import require_c_compiler, require_usable_gpus
 from .system.files import full_name
-from .system.memory import spare_memory
-from .system.models import Model, ProcessingClass, inference, text_tokenizer, trained_base_weights
+from .system.memory import free_memory, spare_memory
+from .system.models import Model, ProcessingClass, inference, text_tokenizer, trained_base_weights, training_precision
 
 logger = logging.getLogger(__name__)
 
 TAG = "c2-dpo"  # on the Hub
 # These files quote the data.
-HUB_IGNORE_PATTERNS = ("report.html", "displacement.json", "skipped_*", "fdpo/*", "tracked_samples/*", "earlier-*")
+HUB_IGNORE_PATTERNS = (
+    "report.html",
+    "displacement.json",
+    "skipped_*",
+    "fdpo/*",
+    "tracked_samples/*",
+    "trained_prompts.json",
+    "earlier-*",
+)
+SAMPLES_UNDER = "samples text, with one process, DDP, DeepSpeed or FSDP2"
 # A subclass that overrides one of these may depend on what is in each micro-batch.
 SEE_MICRO_BATCHES = ("compute_loss", "_compute_loss", "training_step", "_prepare_inputs", "get_batch_samples")
 
@@ -186,6 +197,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         self.step_plan: StepPlan | None = None
         self.step_losses: list[Tensor] = []
         self.last_reference: Reference | None = None
+        self.trained_prompts: set[str] = set()  # on the ranks that write files
         self.starting_model = full_name(name)
         self.first_epoch, self.is_first_epoch = FirstEpoch(), False
         self.has_masks = False  # whether any prepared data has turns that are only context
@@ -218,13 +230,13 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         self.apply_masks()
         if args.disable_dropout:
             disable_dropout(self.model)
-        keep_qlora_trainable(self.model, has_master_weights=self.is_deepspeed_enabled or self.is_fsdp_enabled)
+        keep_qlora_trainable(self.model, has_master_weights=self.has_engine)
         self.policy_pass = ForwardPass(
             self.model, args.pack_pairs, self.obstacles(), int(args.pad_to_multiple_of or 1)
         )
         self.policy_pass.announce(self.keeps_batches)
         if gold and not self.can_sample:
-            raise InputError("`eval_gold_reward_model` samples text, with one process, DDP or DeepSpeed. Unset it.")
+            raise InputError(f"`eval_gold_reward_model` {SAMPLES_UNDER}. Unset it.")
         if self.gold_tracker:
             for held_out in self.held_out_sets:
                 rollout.require_columns(self.gold_tracker.reward, held_out.column_names)
@@ -235,7 +247,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
     def _prepare_dataset(
         self, dataset: Data, processing_class: ProcessingClass, args: DPOConfig, dataset_name: str
     ) -> Data:
-        with global_then_local_main_first():
+        with args.main_process_first(local=False), args.main_process_first(local=True):
             prepared = data.prepare(
                 dataset,
                 processing_class,
@@ -265,6 +277,13 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         columns = cast(list[str], self._signature_columns)
         columns += [name for name in wanted if name not in columns]
 
+    def hold_out(self, rows: Dataset) -> None:
+        if not self.has_images:
+            rows, _ = for_model(rows, self.processing_class)
+            rows = cast(Dataset, self._prepare_dataset(rows, self.processing_class, self.args, "eval"))
+        self.eval_dataset = rows
+        self.apply_masks()
+
     @property
     def held_out_sets(self) -> list[Dataset]:
         """The eval sets that are prepared and stored. `evaluate` takes others too."""
@@ -277,8 +296,18 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         return self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1
 
     @property
+    def is_data_parallel(self) -> bool:
+        """Whether this is one process, DDP, DeepSpeed or FSDP2. Under anything else, the model runs as in TRL."""
+        return not self.splits_sequences and (self.accelerator.is_fsdp2 or not self.is_fsdp_enabled)
+
+    @property
     def can_sample(self) -> bool:
-        return not (self.has_images or self.is_fsdp_enabled or self.splits_sequences)
+        return self.is_data_parallel and not self.has_images
+
+    @property
+    def has_engine(self) -> bool:
+        """DeepSpeed and FSDP keep master weights, and communicate for each micro-batch."""
+        return self.is_deepspeed_enabled or self.is_fsdp_enabled
 
     @property
     def is_reentrant(self) -> bool:
@@ -290,8 +319,8 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
             return Obstacles(regrouping="the data has images")
         if args.neftune_noise_alpha:
             return Obstacles(regrouping="NEFTune draws its noise for the batch")
-        if self.is_fsdp_enabled or self.splits_sequences:
-            reason = "nothing else has been shown to be exact under FSDP, or tensor, context or sequence parallelism"
+        if not self.is_data_parallel:
+            reason = "nothing else has been shown to be exact under FSDP1, or tensor, context or sequence parallelism"
             return Obstacles(regrouping=reason)
         if args.torch_compile or (self.is_reentrant and (args.world_size > 1 or self.is_deepspeed_enabled)):
             return found._replace(buckets="each weight must be used once in a pass")
@@ -300,7 +329,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
     @property
     def frozen_reference(self) -> Reference:
         model = self.model if self.ref_model is None else self.ref_model
-        # FSDP replaces the model when training starts.
+        # FSDP1 replaces the model when training starts.
         if self.last_reference is None or self.last_reference.wrapped is not model:
             options = ReferenceOptions(
                 is_policy=self.ref_model is None,
@@ -327,7 +356,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         if self.has_images or not isinstance(dataset, Dataset):
             what = "vision datasets" if self.has_images else "an `IterableDataset`"
             raise InputError(f"`precompute_ref_log_probs=True` is not supported for {what}. Turn it off.")
-        if self.ref_model is None and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+        if self.ref_model is None and self.has_engine:
             return dataset  # an adapter's reference takes no memory, and cannot run until the policy is wrapped
 
         def measure(rows: list[Row]) -> Tensor:
@@ -370,10 +399,11 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
 
     def inspect_models(self) -> None:
         """The user may have changed either model since the trainer was built."""
-        self.policy_pass.inspect(self.model, self.obstacles())
-        shares_weights = self.ref_model is None and not self.is_fsdp_enabled
+        shares_weights = self.ref_model is None and (self.accelerator.is_fsdp2 or not self.is_fsdp_enabled)
         if shares_weights and isinstance(self.model, PeftModel) and trained_base_weights(self.model):
             self.ref_model = prepared_copy(self.model, self.accelerator)
+        self.shard_policy()
+        self.policy_pass.inspect(self.model, self.obstacles())
         self.last_reference = None  # it is hashed anew when it is next used
 
     def build_filtered_epochs(self) -> FilteredEpochs | None:
@@ -382,34 +412,40 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         if not isinstance(dataset := self.train_dataset, Dataset):
             raise InputError("Filtered DPO drops rows for good, which a streaming data set cannot. Load it whole.")
         if not self.can_sample:
-            raise InputError("Filtered DPO works on text, with one process, DDP or DeepSpeed; not on images or FSDP.")
-        args, policy = self.args, self.gathered_policy
+            raise InputError(f"Filtered DPO {SAMPLES_UNDER}; not with images, FSDP1 or other parallelism.")
+        args, policy = self.args, self.shared_policy
         return FilteredEpochs(
             Filter(callback, dataset, self.processing_class, policy, args.seed, args.max_length), args
         )
 
-    def gathered_policy(self) -> contextlib.AbstractContextManager[Model]:
-        """The policy, ready to sample from on each rank by itself. Every rank must enter."""
+    def shared_policy(self) -> contextlib.AbstractContextManager[SharedPolicy]:
+        """The policy, ready to sample from. Every rank must enter."""
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        return gather_for_generation(self.model_wrapped, model)
+        return shared_policy(self.model_wrapped, model, self.args.ds3_gather_for_generation)
 
     def reference_fingerprint(self) -> str | None:
-        return None if self.ref_model is None else self.frozen_reference.starting_fingerprint
+        if self.ref_model is None:
+            return None
+        return self.frozen_reference.starting_fingerprint or str(self.frozen_reference.model.config.name_or_path)
 
     def identify_run(self) -> identity.Identity:
         settings = self.filtered_epochs and self.filtered_epochs.callback.settings
         return {**super().identify_run(), identity.FILTER: settings}
 
     def saves_reference(self) -> bool:
-        return self.ref_model is not None and not self.is_fsdp_enabled
+        return self.ref_model is not None and self.frozen_reference.has_plain_weights
 
     def start_run(self, checkpoint: Path | None) -> None:
         record = checkpoints.read_record(checkpoint) if checkpoint else None
         self.first_epoch = FirstEpoch(cast(list[FirstSight], record.get("first_epoch", [])) if record else ())
         if checkpoint:
-            is_later_state = identity.comes_from(self.model, checkpoint)
-            if self.frozen_reference.restore(checkpoint, record, is_later_state) and self.precompute_ref_logps:
+            if self.frozen_reference.restore(checkpoint, record, self.is_later_state) and self.precompute_ref_logps:
                 self.precompute_reference()
+        if self.args.should_save and (self.args.write_report or self.gold_tracker or self.command_settings):
+            self.trained_prompts = prompt_keys(self.train_dataset)
+            if self.trained_prompts:
+                write_trained_prompts(self.run_dir, self.trained_prompts)
+        self.require_memory_for_rewards(reserved=0)
         if self.filtered_epochs:
             self.filtered_epochs.start(checkpoint, None if checkpoint else self.unseen_pairs())
         if self.args.c2_lambda and self.is_world_process_zero():  # as a warning, which a script shows by default
@@ -417,6 +453,21 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
                 "The C2-DPO penalty is on: c2_lambda=%g, %s constraint, %s norm. `c2_lambda=0` is plain DPO.",
                 *(self.args.c2_lambda, self.args.c2_constraint, self.args.c2_norm),
             )
+
+    def require_memory_for_rewards(self, reserved: float) -> None:
+        """`reserved` bytes of the free memory will be taken by the time that a reward model scores."""
+        for user in filter(None, (find_filter(self.callback_handler.callbacks), self.gold_tracker)):
+            user.reward.require_memory(min(ranks.gather(free_memory(self.args.device))) - reserved)
+
+    @property
+    def shards(self) -> int:
+        return self.args.world_size if is_sharded(self.model) else 1
+
+    def _prepare_for_training(self, *arguments: object, **options: object) -> object:
+        prepared = super()._prepare_for_training(*arguments, **options)
+        is_allocated = bool(self.state.global_step)  # by loading the checkpoint
+        self.require_memory_for_rewards(0 if is_allocated else optimizer_memory(self.model, self.args))
+        return prepared
 
     def unseen_pairs(self) -> Dataset | None:
         """The first eval set that has pairs which the training set lacks, without the others."""
@@ -510,7 +561,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         self.policy_pass.announce(not self.regroups)
         plan = None
         if batches and self.regroups:
-            reference, limit = self.frozen_reference, most_tokens(device, self.is_deepspeed_enabled)
+            reference, limit = self.frozen_reference, most_tokens(device, self.has_engine)
             plan = plan_step(
                 batches, self.policy_pass, limit, reference.of_groups, device, reference.options.pad_token_id
             )
@@ -531,18 +582,16 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         args = self.args
         by_default = not (args.checkpointing_chosen or args.activation_offloading)
         is_wanted = args.activation_checkpointing and (by_default or args.activation_memory_gb is not None)
-        is_measurable = not (self.has_images or self.is_fsdp_enabled or self.splits_sequences)
         # Reentrant checkpoints cannot take keys and values that a layer without one shares with them.
-        return bool(is_wanted) and is_measurable and args.pack_pairs is not False and not self.is_reentrant
+        return bool(is_wanted) and self.can_sample and args.pack_pairs is not False and not self.is_reentrant
 
     def plan_recomputation(self, is_regrouped: bool) -> Recomputation:
         args, dataset, multiple = self.args, self.train_dataset, self.policy_pass.multiple
         longest, completions = longest_row(dataset) if isinstance(dataset, Dataset) else (args.max_length or 0, 2)
         longest = math.ceil(min(longest, args.max_length or longest) / multiple) * multiple
-        limit = most_tokens(args.device, self.is_deepspeed_enabled) if is_regrouped else None
+        limit = most_tokens(args.device, self.has_engine) if is_regrouped else None
         worst, given = worst_extent(longest, completions, self._train_batch_size, limit), args.activation_memory_gb
-        shards = args.world_size if any(map(is_sharded, self.model.parameters())) else 1
-        memory = spare_memory(self.model, shards) if given is None else given * 1e9
+        memory = spare_memory(self.model, self.shards) if given is None else given * 1e9
         return Recomputation(self.policy_pass.layers, worst, memory, is_all_spare=given is None)
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | int | None = None) -> Tensor:
@@ -562,11 +611,11 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         return loss
 
     def run_plan(self, model: nn.Module, plan: StepPlan, num_items_in_batch: Tensor | int | None) -> Tensor:
-        """Run each micro-batch. Gradients are synchronized, and DeepSpeed steps, on the last alone."""
+        """Run each micro-batch. DDP synchronizes the gradients, and DeepSpeed steps, on the last alone."""
         losses, metrics = [], []
         for micro_batch in plan.micro_batches:
             is_last = self.accelerator.sync_gradients = micro_batch is plan.micro_batches[-1]
-            syncs = is_last or self.is_deepspeed_enabled
+            syncs = is_last or self.has_engine  # else FSDP would keep whole gradients
             found: dict[str, list[float | Tensor]] = defaultdict(list)
             with (
                 contextlib.nullcontext() if syncs else self.accelerator.no_sync(model),
@@ -715,14 +764,15 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         if self.gold_tracker and description == "Evaluation" and output.metrics is not None:
             reference, size = self.frozen_reference, self.args.per_device_eval_batch_size
             found, replies = self.gold_tracker.measure(
-                self.gathered_policy,
+                self.shared_policy,
                 self.processing_class,
                 cast(Data, self.evaluated_rows),
                 lambda prompts, completions: reference.of_samples(prompts, completions, size),
                 self.args.max_length,
+                self.trained_prompts,
             )
             output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in found.items()})
-            if self.is_in_train and self.args.should_save:
+            if replies and self.is_in_train and self.args.should_save:
                 reward = self.gold_tracker.reward_identity
                 write_tracked(self.run_dir, metric_key_prefix, self.state.global_step, replies, reward)
             if self.precompute_ref_logps:
@@ -755,7 +805,7 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
     def write_displacement(self) -> None:
         def log_ratios(rows: list[Row]) -> Tensor:
             micro_batch = self.pack_batch(self.collate(rows))
-            with self.accelerator.autocast():
+            with training_precision(self.accelerator):
                 outputs = self.policy_pass(self.model, micro_batch.batch, micro_batch.packed)
             return completion_logps(outputs["log_probs"], micro_batch.batch, self.ld_alpha) - micro_batch.reference
 

@@ -47,7 +47,7 @@ def measure(task, model, tokenizer, split, seed):
         kl = fmean(log_probs(model, *ids)) - fmean(log_probs(loading.load_policy(task.model)[0], *ids))
     texts = [data.as_text(one.exchange.completion) for one in drawn]
     found = {"score": score, "kl": kl, "distinct": len(set(texts)) / len(texts), "samples": texts[:2]}
-    return found | describe([one.sample for one in drawn])
+    return found | describe(drawn)
 
 
 def starting_model(task, seed):

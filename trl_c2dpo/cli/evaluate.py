@@ -13,7 +13,7 @@ def main(argv: list[str]) -> None:
     from ..system import ranks
     from .hardware import spread_over_gpus
 
-    spread_over_gpus("evaluate", argv)
+    spread_over_gpus("evaluate", argv, wanted=not (config.device_map or config.model_url))
     with process_group():
         results = Evaluator(config).run()
         if ranks.rank() == 0:

@@ -16,6 +16,7 @@ from accelerate.utils import patch_environment
 
 from ..errors import InputError
 from ..system.devices import require_c_compiler, require_usable_gpus
+from . import slurm
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +30,27 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def spread_over_gpus(command: str, argv: list[str]) -> None:
-    """With several GPUs and no launcher, replace this process with torchrun, which starts one per GPU."""
-    require_usable_gpus()
-    launched = is_launched() or "ACCELERATE_MIXED_PRECISION" in os.environ  # `accelerate launch --num_processes 1`
-    if torch.cuda.device_count() > 1 and not launched:
-        launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=gpu"]
-        os.execv(sys.executable, [sys.executable, *launcher, "-m", "trl_c2dpo.cli", command, *argv])
+def spread_over_gpus(command: str, argv: list[str], wanted: bool = True) -> None:
+    """Become one of the ranks, unless a launcher has seen to that.
+
+    A task of `srun` is one. With several GPUs to itself, if they are `wanted`, this process is replaced by torchrun,
+    which starts a rank for each.
+    """
+    if wanted:
+        require_usable_gpus()
+    if is_launched():
+        return
+    step, gpus = slurm.current_step(os.environ), torch.cuda.device_count() if wanted else 0
+    is_single = "ACCELERATE_MIXED_PRECISION" in os.environ  # `accelerate launch --num_processes 1`
+    if gpus > 1 and not is_single and (step is None or step.is_one_task_per_node):
+        launcher = ["-m", "torch.distributed.run", *(step.torchrun_flags if step else ["--standalone"])]
+        os.execv(
+            sys.executable, [sys.executable, *launcher, "--nproc-per-node=gpu", "-m", "trl_c2dpo.cli", command, *argv]
+        )
+    elif step:
+        os.environ.update(step.rank_variables(gpus))
+        if gpus > (tasks := step.tasks_per_node[step.node]) and not step.local_task:
+            logger.warning("This node has %d GPUs, but only %d tasks to use them.", gpus, tasks)
 
 
 def adapted(values: dict[str, object], force_deepspeed: bool) -> dict[str, object]:
@@ -52,6 +67,9 @@ def adapted(values: dict[str, object], force_deepspeed: bool) -> dict[str, objec
     if values["use_cpu"] and values["deepspeed"] and not is_launched() and not force_deepspeed:
         logger.info("One CPU process has nothing to shard, so DeepSpeed is not used.")
         values["deepspeed"] = None
+    if values["fsdp"] and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        logger.info("One process has nothing to shard, so FSDP is not used.")
+        values["fsdp"] = values["fsdp_config"] = None
     if values["deepspeed"] or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
         start_deepspeed(values, has_accelerator)
     return values

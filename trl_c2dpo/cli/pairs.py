@@ -11,7 +11,7 @@ def main(argv: list[str]) -> None:
     from ..pairs.building import build_pairs
     from .hardware import spread_over_gpus
 
-    if config.model_name_or_path:
-        spread_over_gpus("pairs", argv)
+    is_local = bool(config.model_name_or_path) and not config.model_url
+    spread_over_gpus("pairs", argv, wanted=is_local and not config.device_map)
     with process_group():
         build_pairs(config)

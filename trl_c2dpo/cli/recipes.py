@@ -9,7 +9,7 @@ from ..errors import InputError, did_you_mean
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel or checkout
 # Keys whose file or folder is also looked for in the config's folder, and among the recipes.
-PATH_KEYS = ("deepspeed", "dataset_name", "chat_template_path")
+PATH_KEYS = ("deepspeed", "fsdp_config", "dataset_name", "chat_template_path")
 
 
 def names() -> list[str]:

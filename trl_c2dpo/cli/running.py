@@ -5,9 +5,12 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
+from datasets import Dataset
+from trl import SFTConfig
+
 from ..data.skips import SkipLists
 from ..data.sources import Data
-from ..errors import RunError
+from ..errors import InputError, RunError
 from ..internals import overridden
 from ..internals.launching import ignore_boolean_buffers
 from ..internals.quantization import keep_qlora_trainable
@@ -24,6 +27,7 @@ from .training_command import TrainerConfig, TrainingCommand
 logger = logging.getLogger(__name__)
 
 CUT_SHORT = 128 + signal.SIGTERM  # the exit code that a shell gives for that signal
+UNASKED_PAIRS = 1000  # enough to know an accuracy within 3 points
 
 
 def run(
@@ -35,9 +39,11 @@ def run(
     args, output_dir = command.args, command.output_dir
     checkpoint = ranks.on_main(lambda: starting_checkpoint(command))
     with sole_run(output_dir):
-        train, held_out = command.datasets()
+        train, held_out, load_held_out = command.datasets()
         ranks.on_main(lambda: require_room_for(command, train))
         trainer = build_trainer(train, held_out, SkipLists(output_dir, args.should_save, is_in_use(output_dir)))
+        if held_out is None and not isinstance(args, SFTConfig):
+            hold_out_unasked(trainer, command, load_held_out)
         trainer.command_settings = command.values
         keep_qlora_trainable(trainer.model, trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
         if command.script.ignore_bias_buffers:
@@ -59,6 +65,19 @@ def run(
     ranks.gather(None)  # no rank leaves while another still needs it
     trainer.end()
     return CUT_SHORT if trainer.sigterm.cut_short else 0
+
+
+def hold_out_unasked(
+    trainer: ResumableTrainer, command: TrainingCommand[TrainerConfig], load: Callable[[], Data | None]
+) -> None:
+    """A test split serves the checks at the start and the end of a run, even unasked. It cannot stop one."""
+    try:
+        with command.args.main_process_first():
+            rows = load()
+        if isinstance(rows, Dataset):
+            trainer.hold_out(rows.take(min(len(rows), UNASKED_PAIRS)))
+    except InputError as error:
+        logger.warning("The `%s` split is not used: %s", command.script.dataset_test_split, error)
 
 
 def require_room_for(command: TrainingCommand[TrainerConfig], train: Data) -> None:

@@ -10,14 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-from datasets import Dataset
 from transformers import HfArgumentParser, IntervalStrategy
 from transformers.hf_argparser import DataClassType, string_to_bool
 from trl import DatasetMixtureConfig, DPOConfig, ModelConfig, RewardConfig, ScriptArguments, SFTConfig
 
 from .. import data
 from ..data.mixture import load_mixture
-from ..data.preparation import convert
 from ..data.sources import Data
 from ..errors import InputError
 from ..internals.launching import bf16_allowed
@@ -26,8 +24,6 @@ from .old_keys import OLD_KEYS
 from .parser import Parser, build, optional_int
 
 logger = logging.getLogger(__name__)
-
-UNASKED_PAIRS = 1000  # enough to know an accuracy within 3 points
 
 TrainerConfig = DPOConfig | SFTConfig | RewardConfig
 Args = TypeVar("Args", bound=TrainerConfig, covariant=True)
@@ -56,15 +52,12 @@ class TrainingCommand(Generic[Args]):
     def output_dir(self) -> Path:
         return Path(str(self.args.output_dir))
 
-    def datasets(self) -> tuple[Data, Data | None]:
-        """The raw training rows, and the held-out rows if they exist and are of use."""
+    def datasets(self) -> tuple[Data, Data | None, Callable[[], Data | None]]:
+        """The raw training rows, the held-out rows if evaluation wants them, and a way to load those anyway."""
         script, wanted = self.script, self.args.eval_strategy != "no"
         with self.args.main_process_first():
             train, load_held_out = load_splits(self.values)
-            if wanted:
-                held_out = load_held_out()
-            else:
-                held_out = None if isinstance(self.args, SFTConfig) else self.some_pairs(load_held_out)
+            held_out = load_held_out() if wanted else None
         if wanted and held_out is None:
             for key in ("load_best_model_at_end", "eval_gold_reward_model", "metric_for_best_model"):
                 if self.values.get(key):
@@ -73,19 +66,7 @@ class TrainingCommand(Generic[Args]):
                     )
             logger.warning("The data has no `%s` split, so there is no evaluation.", script.dataset_test_split)
             self.args.eval_strategy, self.args.eval_on_start = IntervalStrategy.NO, False
-        return train, held_out
-
-    def some_pairs(self, load: Callable[[], Data | None]) -> Data | None:
-        """Held-out pairs for the checks at the start and the end of a run that asks for no evaluation."""
-        try:
-            if not isinstance(rows := load(), Dataset):
-                return None
-            rows = rows.take(min(len(rows), UNASKED_PAIRS))
-            convert(rows, "pairs", self.script.dataset_columns, "eval")[1].record(None)
-        except InputError as error:
-            logger.warning("The `%s` split is not used: %s", self.script.dataset_test_split, error)
-            return None
-        return rows
+        return train, held_out, load_held_out
 
 
 def load_splits(values: Mapping[str, object]) -> tuple[Data, Callable[[], Data | None]]:
@@ -128,6 +109,8 @@ def read_values(parser: TrainingParser, flags: list[str], config: Mapping[str, o
     for key in ("model_name_or_path", "output_dir", "datasets" if values["datasets"] else "dataset_name"):
         if not values[key]:
             raise InputError(f"`{key}` is not set. Pass `--{key}`, or a recipe with `--config`.")
+    switches = {"true": True, "false": None, "no": None}  # its flag takes text, for the sake of older recipes
+    values["fsdp"] = switches.get(str(values["fsdp"]).lower(), values["fsdp"])
     if values["hub_token"]:  # the Trainer would pickle it into every checkpoint
         os.environ["HF_TOKEN"], values["hub_token"] = str(values["hub_token"]), None
     return values
@@ -136,8 +119,8 @@ def read_values(parser: TrainingParser, flags: list[str], config: Mapping[str, o
 def launch(command: str, argv: list[str], values: Mapping[str, object]) -> None:
     """With several GPUs, this starts `argv` anew under a launcher."""
     init_kwargs = values["model_init_kwargs"]  # a dictionary, or JSON from a flag
-    if not values["use_cpu"] and not (isinstance(init_kwargs, dict | str) and "device_map" in init_kwargs):
-        hardware.spread_over_gpus(command, argv)
+    is_placed = isinstance(init_kwargs, dict | str) and "device_map" in init_kwargs
+    hardware.spread_over_gpus(command, argv, wanted=not (values["use_cpu"] or is_placed))
 
 
 def command_of(kind: type[Args], values: dict[str, object], force_deepspeed: bool) -> TrainingCommand[Args]:

@@ -2,6 +2,7 @@
 
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+from ..internals.shards import has_plain_weights
 from ..system.fingerprint import hash_of, weights_fingerprint
 from ..system.models import Model, ProcessingClass, position_limit, text_tokenizer
 from .tokens import encode_replies
@@ -19,4 +20,5 @@ def content_fingerprint(model: Model, processing_class: ProcessingClass) -> str:
     """A hash of the weights and of what decides their input. Checkpoints store it, so it must stay as it is."""
     scales = [getattr(layer, "scaling", None) for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
     text = tokenizer_fingerprint(processing_class)
-    return hash_of([weights_fingerprint(model), scales, text, position_limit(model.config)])
+    weights = weights_fingerprint(model) if has_plain_weights(model) else model.config.name_or_path  # offloaded
+    return hash_of([weights, scales, text, position_limit(model.config)])

@@ -104,8 +104,8 @@ class SkipLists:
         return self.output_dir if self.writes and not self.deferred else None
 
     def announce(self, tally: Tally) -> None:
-        self.tallies.append(tally)
         logger.log(logging.WARNING if tally.skipped or tally.noted else logging.INFO, tally.record(self.folder))
+        self.tallies.append(tally)
 
     def changes(self) -> list[str]:
         """How the training data is read otherwise than in TRL, and so than in release 0.1.0."""

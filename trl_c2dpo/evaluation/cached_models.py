@@ -10,14 +10,15 @@ from ..data.fingerprint import tokenizer_fingerprint
 from ..generation import rollout
 from ..generation.rollout import Exchange, Prompt, Rollout
 from ..generation.sampling import Sample, log_probs, sample
+from ..internals.shards import has_plain_weights
 from ..rewards.functions import names_function
 from ..rewards.reward import Reward
 from ..rewards.scores import Cut, Score
 from ..system import loading, ranks
+from ..system.cache import Cache
 from ..system.files import Json
 from ..system.fingerprint import hash_of, output_fingerprint, weights_fingerprint
 from ..system.models import Model, ProcessingClass, position_limit, text_tokenizer
-from .cache import Cache
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,9 @@ class CachedModel:
         return results
 
     def _fingerprint(self) -> str | None:
-        """Changes with the weights, not the path. None for a model that runs unknown code: it is not cached."""
+        """Changes with the weights, not the path. None, and so not cached, for unknown code or offloaded weights."""
+        if not has_plain_weights(self.model):
+            return None
         stops = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
         text = [tokenizer_fingerprint(self.processing_class), self.tokenizer.special_tokens_map]
         output = output_fingerprint(self.model, weights_fingerprint(self.model))
@@ -59,8 +62,14 @@ class CachedModel:
 class Policy(CachedModel):
     """Samples are cached because on a GPU they can differ between runs, and a new sample means a new judge call."""
 
-    def __init__(self, source: str, cache: Cache, options: loading.Options) -> None:
-        super().__init__(source, cache, lambda name: loading.load_policy(name, options))
+    def __init__(self, source: str, cache: Cache, options: loading.Options, chat_template: str | None = None) -> None:
+        def load(name: str) -> tuple[Model, ProcessingClass]:
+            model, processing_class = loading.load_policy(name, options)
+            if chat_template:
+                processing_class.chat_template = chat_template
+            return model, processing_class
+
+        super().__init__(source, cache, load)
         self.positions = position_limit(self.model.config)
 
     def encode(self, rows: Sequence[Row]) -> list[Prompt]:
@@ -85,11 +94,13 @@ class Policy(CachedModel):
 
 
 class GoldModel(CachedModel):
-    def __init__(self, source: str, label: str | None, cache: Cache) -> None:
-        super().__init__(source, cache, loading.load_classifier)
+    def __init__(self, source: str, label: str | None, cache: Cache, options: loading.Options) -> None:
+        super().__init__(source, cache, lambda name: loading.load_classifier(name, options))
         self.label, self.reward = label, Reward((self.model, self.tokenizer), label)
 
-    def score(self, rows: list[Row], groups: list[list[Exchange]], policy: ProcessingClass) -> list[list[Score]]:
+    def score(
+        self, rows: list[Row], groups: list[list[Exchange]], policy: ProcessingClass | None
+    ) -> list[list[Score]]:
         def score(some: list[Row], rivals: list[list[Exchange]]) -> list[list[dict[str, object]]]:
             return [[asdict(one) for one in scores] for scores in rollout.score(self.reward, some, rivals, policy)]
 
@@ -104,15 +115,17 @@ class GoldFunction:
     def __init__(self, source: str, label: str | None) -> None:
         self.reward = Reward(source, label)
 
-    def score(self, rows: list[Row], groups: list[list[Exchange]], policy: ProcessingClass) -> list[list[Score]]:
+    def score(
+        self, rows: list[Row], groups: list[list[Exchange]], policy: ProcessingClass | None
+    ) -> list[list[Score]]:
         return ranks.share_out(
             range(len(rows)),
             lambda mine: rollout.score(self.reward, [rows[i] for i in mine], [groups[i] for i in mine], policy),
         )
 
 
-def load_gold(source: str, label: str | None, cache: Cache) -> GoldModel | GoldFunction:
-    return GoldFunction(source, label) if names_function(source) else GoldModel(source, label, cache)
+def load_gold(source: str, label: str | None, cache: Cache, options: loading.Options) -> GoldModel | GoldFunction:
+    return GoldFunction(source, label) if names_function(source) else GoldModel(source, label, cache, options)
 
 
 def positions_of(source: str, options: loading.Options) -> int:

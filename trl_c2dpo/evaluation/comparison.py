@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import zip_longest
+from pathlib import Path
 
 from .. import data
 from ..data.columns import Row
 from ..data.reasoning import without_reasoning
 from ..estimates import by_prompt, mean_estimate
 from ..generation.rollout import with_one_prompt
+from ..report.samples import is_own_proxy
 from ..rewards.scores import Cut, CutCounts, Score
 from ..system.files import full_name
 from . import mt_bench, outputs, win_rate
@@ -17,6 +20,7 @@ from .config import EvaluationConfig
 from .endpoint import Endpoint
 from .evaluated_models import EvaluatedModel
 from .results import Measures, Results
+from .trained_prompts import prompt_key, read_trained_prompts
 
 
 @dataclass
@@ -39,9 +43,11 @@ class ModelComparison:
             final,
             checkpoints,
             prompts=len(self.rows) // config.num_samples,
-            baseline=full_name(baseline.source),
-            reference=full_name(config.reference or config.baseline),
+            baseline=baseline.name,
+            reference=full_name(config.kl_reference),
+            trained_prompts=sum(self.trained) // config.num_samples,
             gold_identity=gold_identity,
+            is_own_proxy=is_own_proxy(Path(config.model).expanduser(), gold_identity, config.gold_reward_model),
             judge_url=self.endpoint.url if self.endpoint else None,
             baseline_gold_score=baseline.gold_score,
             baseline_completions=baseline.completion_stats,
@@ -58,7 +64,7 @@ class ModelComparison:
         self._record_samples(model)
         scores = list(zip(model.scores, self.baseline.scores, strict=True))
         return Measures(
-            model=full_name(model.source),
+            model=model.name,
             step=model.step,
             win_rate=win_rate.tally(verdicts, samples) if verdicts else None,
             gold_reward=mean_estimate(by_prompt([Score(a.value - b.value).given for a, b in scores], samples)),
@@ -85,12 +91,18 @@ class ModelComparison:
         self.records["mt_bench.jsonl"] += [{"role": model.role, **asdict(turn)} for turn in graded]
         return mt_bench.summarize(graded)
 
+    @cached_property
+    def trained(self) -> list[bool]:
+        """For each sample, whether the model was trained on its prompt."""
+        keys = read_trained_prompts(Path(self.config.model).expanduser())
+        return [prompt_key(row) in keys for row in self.rows]
+
     def _record_samples(self, model: EvaluatedModel) -> None:
         records = [
             {"prompt": data.as_text(one.exchange.prompt), "reply": data.as_text(one.exchange.completion)}
-            | {"ended": one.sample.ended, "length": len(one.sample.ids) - one.sample.ended}
-            | {"gold_score": score and score.given, "gold_cut": score and asdict(score.cut)}
-            for one, score in zip_longest(model.rollouts, model.scores)
+            | {"ended": one.sample.ended, "length": one.length}
+            | {"gold_score": score and score.given, "gold_cut": score and asdict(score.cut), "trained": trained}
+            for one, score, trained in zip_longest(model.rollouts, model.scores, self.trained)
         ]
         self._record("samples.jsonl", model, records)
 

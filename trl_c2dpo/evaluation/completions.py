@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import TypedDict
 
 from ..generation.next_token import SamplingSettings
-from ..generation.sampling import Sample
+from ..generation.rollout import Rollout
 
 NGRAM = 4
 
@@ -13,22 +13,24 @@ NGRAM = 4
 class CompletionStats(TypedDict):
     """Means that show degeneration."""
 
-    length: float  # in tokens, without the end of sequence
+    length: float | None  # in tokens, without the end of sequence
     ended: float  # the share that stopped before the length limit
     repetition: float
 
 
-def repetition(ids: Sequence[int]) -> float:
+def repetition(ids: Sequence[object]) -> float:
     """The share of a completion's token 4-grams that repeat an earlier one."""
     grams = [tuple(ids[i : i + NGRAM]) for i in range(len(ids) - NGRAM + 1)]
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 
-def describe(samples: Sequence[Sample]) -> CompletionStats:
+def describe(rollouts: Sequence[Rollout]) -> CompletionStats:
+    """Where there are no tokens, as from a served model, repetition is counted in words."""
+    lengths = [one.length for one in rollouts if one.length is not None]
     return {
-        "length": fmean(len(sample.ids) - sample.ended for sample in samples),
-        "ended": fmean(sample.ended for sample in samples),
-        "repetition": fmean(repetition(sample.ids) for sample in samples),
+        "length": fmean(lengths) if lengths else None,
+        "ended": fmean(one.sample.ended for one in rollouts),
+        "repetition": fmean(repetition(one.sample.ids or one.sample.text.split()) for one in rollouts),
     }
 
 

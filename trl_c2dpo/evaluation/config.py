@@ -11,15 +11,16 @@ from ..system.loading_flags import LoadingFlags
 
 @dataclass(kw_only=True)
 class EvaluationConfig(LoadingFlags):
-    """Compare a model's samples with a baseline's. Nothing is sent anywhere without --judge_url."""
+    """Compare a model's samples with a baseline's. Nothing is sent to any address that you do not name."""
 
-    model: Annotated[str, "the model to evaluate: a Hub id, a folder or an adapter"]
+    model: Annotated[str, "the model to evaluate: a Hub id, a folder, an adapter or a served name"]
     output_dir: Annotated[Path, "where results, samples and verdicts go"]
     baseline: Annotated[str | None, "the model to compare with (default: the data's chosen replies)"] = None
     reference: Annotated[str | None, "the model that the KL is measured from (default: the baseline)"] = None
     checkpoints: Annotated[bool, "also evaluate each checkpoint in the model's folder"] = False
-    model_revision: Annotated[str | None, "the model's branch, tag or commit on the Hub"] = None
-    baseline_revision: Annotated[str | None, "the same for the baseline"] = None
+    baseline_url: Annotated[str | None, "a server that has the baseline"] = None
+    baseline_revision: Annotated[str | None, "the baseline's branch, tag or commit on the Hub"] = None
+    baseline_chat_template: Annotated[str | None, "a .jinja file, if the model was trained with another"] = None
 
     dataset_name: Annotated[str | None, "the prompts: a Hub id, a folder or a file"] = None
     dataset_config: Annotated[str | None, "the data set's configuration"] = None
@@ -64,8 +65,22 @@ class EvaluationConfig(LoadingFlags):
             raise InputError("--mt_bench needs a judge to grade the answers. Give --judge_url and --judge_model.")
         if not self.dataset_name and (self.checkpoints or self.gold_reward_model or self.reference):
             raise InputError("--checkpoints, --gold_reward_model and --reference need the prompts of --dataset_name.")
+        if self.baseline_url and not self.baseline:
+            raise InputError("--baseline_url needs --baseline, the name of a model that the server has.")
+        if self.model_url and (self.checkpoints or self.reference):
+            raise InputError("--checkpoints and --reference need the model's own files, so not --model_url.")
         if self.gold_reward_label and not self.gold_reward_model:
             raise InputError("--gold_reward_label needs --gold_reward_model.")
+
+    @property
+    def kl_reference(self) -> str | None:
+        return None if self.why_no_kl else self.reference or self.baseline
+
+    @property
+    def why_no_kl(self) -> str | None:
+        if self.model_url or (self.baseline_url and not self.reference):
+            return f"it needs the weights of the {'model' if self.model_url else 'baseline'}, which is served"
+        return None
 
     @property
     def generation_kwargs(self) -> dict[str, float]:

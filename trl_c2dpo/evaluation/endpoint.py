@@ -1,18 +1,15 @@
 """Asking a language model behind an OpenAI-compatible endpoint."""
 
+import contextlib
 import json
 import logging
-import os
 import re
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
-from urllib.parse import SplitResult, urlsplit
 
-from tqdm.auto import tqdm
-
-from ..errors import InputError, RunError
-from .cache import Cache
+from ..errors import RunError
+from ..system.cache import Cache
+from ..system.server import Server, is_rejection
 
 if TYPE_CHECKING:
     from openai.types.chat import ChatCompletionMessageParam
@@ -22,7 +19,6 @@ logger = logging.getLogger(__name__)
 Messages = list[dict[str, str]]
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-RETRIES = 6
 # An answer that is cut off is asked for again with a higher token limit, since a reasoning judge thinks first.
 FIRST_TOKEN_LIMIT, MAX_TOKEN_LIMIT = 1024, 16384
 CUT_OFF = "The judge's answer was cut off"
@@ -43,51 +39,27 @@ def without_reasoning(text: str) -> str:
 
 class Endpoint:
     def __init__(self, url: str, model: str, cache: Cache, concurrency: int = 8) -> None:
-        try:
-            import openai
-        except ImportError:
-            raise InputError("--judge_url needs the OpenAI client: pip install openai") from None
-        self.url, self.model, self.cache, self.concurrency = _checked(url), model, cache, concurrency
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds a line break or another character that cannot be part of a key.")
-        self._client = openai.OpenAI(base_url=self.url, api_key=self._key or "none", max_retries=RETRIES)
+        self.server = Server(url, "judge", "--judge_url", KEY_VARIABLE, concurrency)
+        self.url, self.model, self.cache = self.server.url, model, cache
         # What the server has turned out to need.
         self._limit, self._takes_temperature, self._takes_max_tokens = FIRST_TOKEN_LIMIT, True, True
 
     def check(self) -> None:
         """Fail before any sampling if nothing listens or the key is wrong. Skipped once an answer is cached."""
-        import openai
-
-        if self.cache.folder.exists():
-            return
-        try:
-            self._client.with_options(max_retries=1, timeout=30).models.with_raw_response.list()
-        except openai.APITimeoutError:
-            pass
-        except (openai.APIConnectionError, openai.AuthenticationError) as error:
-            if "scope" not in str(error):  # A restricted key may chat, and yet not list models.
-                raise InputError(self._explain(error)) from None
-        except openai.APIError:
-            pass  # Not every server lists its models.
+        if not self.cache.folder.exists():
+            self.server.listed_models()
 
     def ask(self, conversations: list[Messages], description: str) -> list[Answer]:
         """One answer each. Each is on disk as soon as it arrives, and equal conversations are asked once."""
         distinct = {json.dumps(messages): messages for messages in conversations}
-        pool = ThreadPoolExecutor(self.concurrency)
-        try:
-            calls = {name: pool.submit(self._answer, messages) for name, messages in distinct.items()}
-            cut_off = 0
-            for done, call in enumerate(
-                tqdm(as_completed(calls.values()), description, len(calls), disable=not calls), 1
-            ):
-                refusal = call.result().refusal or ""
-                cut_off += refusal.startswith(CUT_OFF)
-                if cut_off == done == MAX_CUT_OFF:
-                    raise RunError(refusal)
-        finally:
-            pool.shutdown(cancel_futures=True)
-        answers = [calls[json.dumps(messages)].result() for messages in conversations]
+        names, answered, cut_off = list(distinct), {}, 0
+        with contextlib.closing(self.server.as_answered(self._answer, [*distinct.values()], description)) as arriving:
+            for place, answer in arriving:
+                answered[names[place]] = answer
+                cut_off += (answer.refusal or "").startswith(CUT_OFF)
+                if cut_off == len(answered) == MAX_CUT_OFF:
+                    raise RunError(answer.refusal)
+        answers = [answered[json.dumps(messages)] for messages in conversations]
         if refusals := [answer.refusal for answer in answers if answer.refusal]:
             if len(refusals) == len(answers):
                 raise RunError(f"The judge answered no request at all. {refusals[0]}")
@@ -105,10 +77,10 @@ class Endpoint:
         try:
             answer = self._with_enough_tokens(messages)
         except (openai.APIError, json.JSONDecodeError) as error:
-            if _is_rejection(error):
-                return Answer(refusal=self._explain(error))
+            if is_rejection(error):
+                return Answer(refusal=self.server.explain(error))
             advice = "Its answers so far are saved: run the same command to go on."
-            raise RunError(f"{self._explain(error)} {advice}") from None
+            raise RunError(f"{self.server.explain(error)} {advice}") from None
         if not answer.refusal:
             self.cache.put(key, answer.text)
         return answer
@@ -122,7 +94,7 @@ class Endpoint:
             try:
                 answer = self._complete(messages, limit)
             except openai.APIError as error:
-                if limit == FIRST_TOKEN_LIMIT or not _is_rejection(error):
+                if limit == FIRST_TOKEN_LIMIT or not is_rejection(error):
                     raise
                 limit = highest = limit // 2
                 continue
@@ -140,7 +112,7 @@ class Endpoint:
 
         temperature, max_tokens = self._takes_temperature, self._takes_max_tokens  # other threads may change them
         try:
-            completion = self._client.chat.completions.create(
+            completion = self.server.client.chat.completions.create(
                 model=self.model,
                 messages=cast("list[ChatCompletionMessageParam]", messages),
                 temperature=0 if temperature else openai.omit,
@@ -167,40 +139,6 @@ class Endpoint:
         if choice.finish_reason in ("abort", "error", "model_length"):  # as vLLM and Mistral's API have them
             return Answer(refusal=f"The judge's answer broke off: {choice.finish_reason}.")
         if refusal := getattr(choice.message, "refusal", None):
-            return Answer(refusal=f"The judge refused: {self._hide_key(refusal)[:500]}")
-        text = self._hide_key(getattr(choice.message, "content", None) or "")
+            return Answer(refusal=f"The judge refused: {self.server.hide_key(refusal)[:500]}")
+        text = self.server.hide_key(getattr(choice.message, "content", None) or "")
         return Answer(text) if without_reasoning(text) else Answer(refusal="The judge's answer was empty.")
-
-    def _explain(self, error: Exception) -> str:
-        hints = {
-            401: f" Check {KEY_VARIABLE}.",
-            404: " Check --judge_model, and whether --judge_url should end in /v1.",
-        }
-        hint = hints.get(getattr(error, "status_code", 0), "")
-        return f"The judge at {self.url} failed: {self._hide_key(str(error))[:500].rstrip('.')}.{hint}"
-
-    def _hide_key(self, text: str) -> str:
-        """Servers may echo the key. Placeholders such as `EMPTY` or `x` are no secret, and occur in ordinary text."""
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
-
-
-def _is_rejection(error: Exception) -> bool:
-    """Whether the endpoint turned down this one request."""
-    return getattr(error, "status_code", None) in (400, 413, 422)
-
-
-def split_http_url(url: str) -> SplitResult | None:
-    """None unless `url` is a whole http(s) address."""
-    try:
-        parts = urlsplit(url.strip())
-        return parts if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 else None
-    except ValueError:
-        return None
-
-
-def _checked(url: str) -> str:
-    if not (parts := split_http_url(url)):
-        raise InputError("--judge_url must be a whole address, such as http://localhost:8000/v1.")
-    if "@" in parts.netloc or parts.query:
-        raise InputError(f"--judge_url is recorded, so it may hold no password or query. Put a key in {KEY_VARIABLE}.")
-    return url.strip().rstrip("/").removesuffix("/chat/completions")

@@ -6,7 +6,9 @@ from typing import Literal
 
 from ..errors import InputError
 from ..generation.rollout import Rollout
+from ..generation.served import ServedModel
 from ..rewards.scores import Score, mean_score
+from ..system.files import full_name
 from .completions import CompletionStats, describe
 from .kl import KLSamples
 from .saved_models import final_step, has_weights, saved_checkpoints
@@ -19,11 +21,16 @@ class EvaluatedModel:
     source: str | None  # None for a baseline that is the data's chosen completions
     role: Literal["model", "checkpoint", "baseline"]
     step: int | None = None
+    served: ServedModel | None = None
     rollouts: list[Rollout] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     kl_samples: KLSamples | None = None
     log_ratios: list[float] = field(default_factory=list)
     mt_bench_answers: list[list[str]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str | None:
+        return self.source if self.served else full_name(self.source)
 
     @property
     def rewards(self) -> list[float | None]:
@@ -35,7 +42,7 @@ class EvaluatedModel:
 
     @property
     def completion_stats(self) -> CompletionStats | None:
-        return describe([one.sample for one in self.rollouts]) if self.rollouts else None
+        return describe(self.rollouts) if self.rollouts else None
 
 
 def models_to_evaluate(source: str, with_checkpoints: bool) -> list[EvaluatedModel]:

@@ -17,7 +17,8 @@ from ..errors import InputError
 from ..estimates import Estimate, mean_estimate
 from ..system.files import replacing
 from ..system.fingerprint import hash_of
-from .endpoint import Endpoint, Messages, split_http_url, without_reasoning
+from ..system.server import split_http_url
+from .endpoint import Endpoint, Messages, without_reasoning
 from .templates import fill
 
 logger = logging.getLogger(__name__)

@@ -64,11 +64,12 @@ def summary(results: Results) -> str:
         lines.append(f"{'':13}{final.gold_reward_cut}")
     if final.kl.mean is not None:
         lines.append(f"KL           {final.kl:.3f} nats per reply")
+    elif why := results.config.why_no_kl:
+        lines.append(f"KL           left out: {why}")
     for label, stats in (("Replies", final.completions), ("Baseline's", results.baseline_completions)):
         if stats:
-            lines.append(
-                f"{label:13}" + "{length:.1f} tokens, {ended:.0%} end, {repetition:.1%} repeated".format(**stats)
-            )
+            length = "" if stats["length"] is None else f"{stats['length']:.1f} tokens, "
+            lines.append(f"{label:13}{length}{stats['ended']:.0%} end, {stats['repetition']:.1%} repeated")
     if grades := results.mt_bench:
         lines.append(f"MT-Bench     {grades.score:.2f}: {grades.unparsed} unparsed")
         lines += [f"  {name:11}{Estimate(mean):.2f}" for name, mean in grades.categories.items()]
@@ -78,4 +79,10 @@ def summary(results: Results) -> str:
         known = [f"{name} {mean:.3f}" for name, mean in means.items() if mean is not None]
         known += [f"length {point.completions['length']:.1f}"] if point.completions else []
         lines.append(f"Step {point.step:<8}" + ", ".join(known))
+    if count := results.trained_prompts:
+        lines.append(
+            f"{'Warning':13}The model was trained on {count:,} of these prompts. Its verdict leaves them out."
+        )
+    if results.is_own_proxy and results.judge_url:
+        lines.append(f"{'Warning':13}The gold reward is the filter's own, so trust only the judge's win rate.")
     return "\n  ".join(lines + describe_samples(results.config.output_dir / "results.json"))

@@ -1,6 +1,5 @@
 """Choosing the held-out prompts to sample for."""
 
-import json
 import logging
 import random
 from collections.abc import Collection, Iterable
@@ -16,8 +15,8 @@ from ..errors import InputError
 from ..generation.prompt_rows import with_raw_columns, with_rejected
 from ..report.runs import is_run
 from ..rewards.functions import names_function
-from ..system.fingerprint import hash_of
 from .config import EvaluationConfig
+from .trained_prompts import prompt_key
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +41,6 @@ def read_prompts(config: EvaluationConfig, raw: Data | None = None, trained: Col
     logger.info(f"Evaluating on {len(prompts):,} distinct prompts of {len(rows):,} rows.")
     prompts = with_rejected(prompts, raw, columns, config.seed)
     return with_raw_columns(prompts, raw) if names_function(config.gold_reward_model) else prompts
-
-
-def prompt_key(row: Row) -> str:
-    """Equal for rows that show the model the same thing."""
-    shown = [row.get("prompt") or row.get("prompt_ids"), row.get("tools"), row.get("chat_template_kwargs")]
-    return hash_of(json.dumps([part or None for part in shown], default=str, sort_keys=True))
 
 
 def choose_prompts(rows: Iterable[Row], most: int, seed: int, left_out: Collection[str] = ()) -> list[Row]:

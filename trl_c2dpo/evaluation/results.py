@@ -43,7 +43,9 @@ class Results:
     prompts: int
     baseline: str | None
     reference: str | None
+    trained_prompts: int
     gold_identity: str | None
+    is_own_proxy: bool
     judge_url: str | None
     baseline_gold_score: float | None
     baseline_completions: CompletionStats | None
@@ -56,15 +58,20 @@ class Results:
         content = self.final.as_json() | {
             "baseline": self.baseline,
             "reference": self.reference,
+            "model_url": config.model_url,
+            "baseline_url": config.baseline_url,
+            "left_out": {"kl": config.why_no_kl} if config.why_no_kl else {},
             "dataset": config.dataset_name,
             "dataset_split": config.dataset_split,
             "prompts": self.prompts,
+            "trained_prompts": self.trained_prompts,
             "num_samples": config.num_samples,
             "seed": config.seed,
             "generation_kwargs": config.generation_kwargs,
             "gold_reward_model": config.gold_reward_model,
             "gold_reward_label": config.gold_reward_label,
             "gold_reward_identity": self.gold_identity,
+            "gold_reward_is_proxy": self.is_own_proxy,
             "judge": config.judge_model or config.gold_reward_model,
             "judge_url": self.judge_url,
             "judge_template": self.judge_url and config.judge_template,

@@ -18,14 +18,16 @@ from ..errors import InputError
 from ..generation import rollout
 from ..generation.rollout import Exchange
 from ..generation.sampling import as_completion, continuation, seed_for
+from ..generation.shared_policy import SharedPolicy
 from ..rewards.agreement import Agreement, agreement
 from ..rewards.scores import Cut, Score
 from ..system import ranks
-from ..system.models import Model, ProcessingClass, position_limit, text_tokenizer
+from ..system.models import ProcessingClass, position_limit, text_tokenizer
 from .callback import FilteredDPOCallback
 from .records import Decision, source_columns
 
 CHECKED_PAIRS = 1000  # enough to know the agreement within 3 points
+ENOUGH_PAIRS = 100
 RESCORED_PAIRS = 16
 CLEAR_CHANGE = 0.05  # of the largest score; well above rounding in bf16
 
@@ -42,7 +44,7 @@ class Filter:
     callback: FilteredDPOCallback
     dataset: Dataset
     processing_class: ProcessingClass
-    gathered_policy: Callable[[], contextlib.AbstractContextManager[Model]]
+    shared_policy: Callable[[], contextlib.AbstractContextManager[SharedPolicy]]
     seed: int
     max_length: int | None
     chosen_scores: dict[int, Score] = field(default_factory=dict)
@@ -57,10 +59,14 @@ class Filter:
 
     def check_reward(self, held_out: Dataset | None) -> Agreement:
         """On the `held_out` pairs if there are any, since a proxy may know the training pairs by heart."""
+        unseen = None
         if held_out is not None:
             with contextlib.suppress(InputError):  # they lack a column that the reward needs
-                return replace(self, dataset=held_out, chosen_scores={}).agreement(are_held_out=True)
-        return self.agreement(are_held_out=False)
+                unseen = replace(self, dataset=held_out, chosen_scores={}).agreement(are_held_out=True)
+        if unseen and (unseen.worse_than_chance or (unseen.accuracy > 0.5 and unseen.pairs >= ENOUGH_PAIRS)):
+            return unseen
+        trained = self.agreement(are_held_out=False)  # a few pairs cannot show that the reward is backwards
+        return unseen if unseen and unseen.pairs and not trained.worse_than_chance else trained
 
     def agreement(self, are_held_out: bool) -> Agreement:
         def score(mine: list[int]) -> list[tuple[Score, Score, bool, int, int]]:
@@ -87,11 +93,11 @@ class Filter:
 
     def decide(self, positions: list[int], epoch: int) -> list[Decision]:
         def draw(mine: list[int]) -> list[tuple[Exchange, bool]]:
-            limit = position_limit(policy.config)
+            limit = position_limit(policy.model.config)
             prompts = rollout.encode(self.processing_class, self.rows(mine), limit, self.max_length)
             seeds = [seed_for(self.seed, epoch, position) for position in mine]
             kwargs, title = self.callback.generation_kwargs, f"Filtering before epoch {epoch}"
-            drawn = rollout.draw(policy, self.processing_class, prompts, seeds, kwargs, title)
+            drawn = rollout.draw(policy.model, self.processing_class, prompts, seeds, kwargs, title)
             return [(one.exchange, one.sample.ended) for one in drawn]
 
         def judge(mine: list[int]) -> list[tuple[Decision, Score]]:
@@ -121,8 +127,8 @@ class Filter:
             return results
 
         with own_randomness(seed_for(self.seed, epoch)):
-            with self.gathered_policy() as policy:
-                samples = dict(zip(positions, ranks.share_out(positions, draw), strict=True))
+            with self.shared_policy() as policy:
+                samples = dict(zip(positions, policy.share_out(positions, draw), strict=True))
             decisions, scores = zip(*ranks.share_out(positions, judge), strict=True)
         self.chosen_scores.update(zip(positions, scores, strict=True))
         return list(decisions)

@@ -6,7 +6,7 @@ queries; its keys are the group's shared tokens and its own.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -17,8 +17,9 @@ from .batches import Group, row_numbers
 IGNORED = -100
 
 
-@dataclass(eq=False)
-class PackedBatch:
+class PackedBatch(SimpleNamespace):
+    """Not a dataclass: FSDP2 would hand each layer a copy of one, and what the layers note in it would be lost."""
+
     input_ids: Tensor  # [1, tokens], as are the next three
     position_ids: Tensor
     labels: Tensor  # the next token where it is trained on, else IGNORED
@@ -29,10 +30,10 @@ class PackedBatch:
     key_lengths: list[int]
     query_offsets: Tensor  # the running sums of the lengths, from 0
     key_offsets: Tensor
-    attended: set[torch.nn.Module] = field(default_factory=set)  # the attention modules that have read this batch
-    unknown: set[str] = field(default_factory=set)  # what they asked for that the packed attention cannot do
+    attended: set[torch.nn.Module]  # the attention modules that have read this batch
+    unknown: set[str]  # what they asked for that the packed attention cannot do
     # Attention masks, built by the first layer and used by all.
-    masks: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
+    masks: dict[tuple[object, ...], Tensor]
 
 
 def pack(groups: Sequence[Group], width: int, device: torch.device) -> PackedBatch:
@@ -59,14 +60,17 @@ def pack(groups: Sequence[Group], width: int, device: torch.device) -> PackedBat
     input_ids, position_ids, next_tokens, use_counts = tensor(np.concatenate(pieces, axis=1))[:, None]
     query_lengths, key_lengths = [piece.shape[1] for piece in pieces], [len(index) for index in keys]
     return PackedBatch(
-        input_ids,
-        position_ids,
-        next_tokens,
-        use_counts,
+        input_ids=input_ids,
+        position_ids=position_ids,
+        labels=next_tokens,
+        uses=use_counts,
         unpack=tensor(unpack[:, :-1]),
         key_index=tensor(np.concatenate(keys)),
         query_lengths=query_lengths,
         key_lengths=key_lengths,
         query_offsets=tensor(np.cumsum([0, *query_lengths]), torch.int32),
         key_offsets=tensor(np.cumsum([0, *key_lengths]), torch.int32),
+        attended=set(),
+        unknown=set(),
+        masks={},
     )

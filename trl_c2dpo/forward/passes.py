@@ -11,7 +11,8 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from ..errors import InputError
 from ..internals.forward import decoder_layers, using_attention, using_cpu_head
-from ..internals.zero3 import is_sharded
+from ..internals.fsdp import checkpoint_wrappers
+from ..internals.shards import is_sharded
 from ..system import ranks
 from ..system.models import Model
 from . import attention
@@ -50,15 +51,17 @@ class ForwardPass:
     @property
     def uses_buckets(self) -> bool:
         """Whether a batch that is not packed runs in buckets of similar length."""
-        # ZeRO-3 gathers the weights for each call, on all ranks together.
-        return not self.obstacles.buckets and not is_sharded(next(self.backbone.parameters()))
+        # Sharded weights are gathered for each call, on all ranks together.
+        return not self.obstacles.buckets and not self.is_sharded
 
     def inspect(self, model: Model, obstacles: Obstacles) -> None:
         """Take note of the model's layers as they are now."""
         decoder = language_model(model)
         self.backbone = without_adapter(model).base_model
         self.config, self.layers = model.config.get_text_config(), decoder_layers(decoder)
-        stacks = (x for x in decoder.modules() if isinstance(x, nn.ModuleList) and not set(x).isdisjoint(self.layers))
+        self.is_sharded, self.checkpointed = is_sharded(model), [*self.layers, *checkpoint_wrappers(decoder)]
+        lists = (x for x in decoder.modules() if isinstance(x, nn.ModuleList))
+        stacks = (x for x in lists if not set(x).isdisjoint(self.checkpointed))
         self.modules_of_layers = [set(layer.modules()) for stack in stacks for layer in stack]
         self.fall_back(obstacles)
 
@@ -108,7 +111,7 @@ class ForwardPass:
         """None if a layer asked for something unknown, or missed the packed attention and so saw other pairs."""
         packed.attended.clear()
         packed.unknown.clear()
-        with using_attention(attention.NAME, self.config, self.layers):
+        with using_attention(attention.NAME, self.config, self.checkpointed):
             outputs = wrapped(
                 input_ids=packed.input_ids,
                 position_ids=packed.position_ids,

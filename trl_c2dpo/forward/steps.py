@@ -56,9 +56,9 @@ class StepPlan:
     tokens: int  # on all ranks, as TRL counts them
 
 
-def most_tokens(device: torch.device, is_deepspeed: bool) -> int:
-    """In a regrouped micro-batch of several pairs. Under DeepSpeed each micro-batch costs communication."""
-    return CPU_TOKENS if device.type == "cpu" else 2**31 if is_deepspeed else ACCELERATOR_TOKENS
+def most_tokens(device: torch.device, is_sharded: bool) -> int:
+    """In a regrouped micro-batch of several pairs. Under DeepSpeed and FSDP each micro-batch costs communication."""
+    return CPU_TOKENS if device.type == "cpu" else 2**31 if is_sharded else ACCELERATOR_TOKENS
 
 
 def plan_step(

@@ -6,6 +6,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..internals.fsdp import own_class
 from ..system.models import Model
 from .dropout import dropout_rates
 
@@ -75,7 +76,7 @@ def _why_not_regrouped(model: Model, training: bool) -> str | None:
 
 def _why_no_buckets(model: Model) -> str | None:
     base = without_adapter(model)
-    if base.base_model is base or not type(base).__module__.startswith("transformers."):
+    if base.base_model is base or not own_class(base).__module__.startswith("transformers."):
         return "the model's backbone is unknown"
     if not _is_plain_lora(model):
         return "the adapter may depend on the rows of the batch"
@@ -90,15 +91,15 @@ def _why_not_packed(model: Model) -> str | None:
         config.model_type,
         *PACKED_WRAPPERS,
     }
-    if not is_known or not type(base).__module__.startswith("transformers."):
-        return f"packing has not been shown to be exact for {type(base).__name__}"
+    if not is_known or not own_class(base).__module__.startswith("transformers."):
+        return f"packing has not been shown to be exact for {own_class(base).__name__}"
     if setting := next((name for name in UNPACKED_SETTINGS if getattr(config, name, None)), None):
         return f"the model has `{setting}`"
     if not _is_plain_lora(model):
         return "packing has been shown to be exact for plain LoRA adapters only"
     for module in language_model(model).modules():
-        if isinstance(module, MIX_TOKENS) or type(module).__module__.partition(".")[0] not in LIBRARIES:
-            return f"the model has a `{type(module).__name__}`, which may mix tokens outside attention"
+        if isinstance(module, MIX_TOKENS) or own_class(module).__module__.partition(".")[0] not in LIBRARIES:
+            return f"the model has a `{own_class(module).__name__}`, which may mix tokens outside attention"
         if hasattr(module, "is_causal") and getattr(module, "config", config) is not config:
             return MISSES_ATTENTION
     return None

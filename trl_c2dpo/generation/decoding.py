@@ -11,6 +11,7 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..errors import InputError
+from ..internals.shards import gathered_bytes
 from ..system.batching import by_length
 from ..system.models import Model, tokens_per_forward
 from .attention import without_copies
@@ -181,7 +182,7 @@ class Decoder:
             # All prompts are read in one forward, whose activations must fit too.
             self.token_bytes += 128 * model.config.get_text_config().hidden_size
         # A step's fixed cost, as bytes read: the weights, or Python's overhead where that takes longer.
-        self.step_bytes = max(_bytes(list(model.parameters())), 2**26 if model.device.type == "cpu" else 2**34)
+        self.step_bytes = max(gathered_bytes(model), 2**26 if model.device.type == "cpu" else 2**34)
         self.memory = _free_memory(model) // 2
 
     def capacity(self, lengths: Sequence[int], new_tokens: int) -> int:
@@ -222,7 +223,7 @@ def _bytes(value: object) -> int:
 def _free_memory(model: Model) -> int:
     if model.device.type in ("cpu", "mps"):
         # Larger batches are no faster here, and the memory is shared with other ranks and programs.
-        return min(psutil.virtual_memory().available // 2, max(2**31, _bytes(list(model.parameters()))))
+        return min(psutil.virtual_memory().available // 2, max(2**31, gathered_bytes(model)))
     torch.accelerator.empty_cache()
     devices = {parameter.device for parameter in model.parameters() if parameter.device.type == model.device.type}
     return min(torch.accelerator.get_memory_info(device)[0] for device in devices)

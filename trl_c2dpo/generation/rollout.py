@@ -51,8 +51,9 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Rollout:
-    sample: Sample
+    sample: Sample  # a served model's has no ids
     exchange: Exchange
+    length: int | None  # in tokens, without the end of sequence
 
 
 def encode(
@@ -90,14 +91,15 @@ def draw(
 def read(processing_class: ProcessingClass, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> list[Rollout]:
     """Pair each sample with the text that a reward reads for it. `draw` does this too; this is for stored samples."""
     parser = SampleParser(Encoder(processing_class))
-    return [Rollout(one, _exchange(parser, prompt, one)) for prompt, one in zip(prompts, samples, strict=True)]
+    both = zip(prompts, samples, strict=True)
+    return [Rollout(one, _exchange(parser, prompt, one), len(one.ids) - one.ended) for prompt, one in both]
 
 
 def score(
     reward: "Reward",
     rows: Sequence[Row],
     rivals: Sequence[Sequence[Exchange]],
-    processing_class: ProcessingClass,
+    processing_class: ProcessingClass | None,
     known: Sequence["Score | None"] = (),
 ) -> list[list["Score"]]:
     """Score the completions that each row compares, its `rivals`, with their prompt truncated alike.
@@ -112,7 +114,7 @@ def score(
     earlier = known or [None] * len(rows)
     completions = [one.completion for group in distinct for one in group]
     columns = {name: [rows[i].get(name) for i in owners] for name in names}
-    if reward.function and "completion_ids" in reward.function.parameters:
+    if processing_class is not None and reward.function and "completion_ids" in reward.function.parameters:
         tokenizer = text_tokenizer(processing_class)
         columns["completion_ids"] = [tokenizer.encode(as_text(one), add_special_tokens=False) for one in completions]
     found = iter(
@@ -129,8 +131,10 @@ def score(
     return [[scores[i][distinct[i].index(one)] for one in group] for i, group in enumerate(rivals)]
 
 
-def require_columns(reward: "Reward", names: Iterable[str]) -> None:
+def require_columns(reward: "Reward", names: Iterable[str], has_tokenizer: bool = True) -> None:
     """Raise now if `reward` is a function that rows with these columns cannot serve."""
+    if reward.function and not has_tokenizer and "completion_ids" in reward.function.parameters:
+        raise InputError("The reward function takes `completion_ids`, but a served model gives only text.")
     if reward.function:
         reward.function.require_columns([name for name in names if name not in _NOT_COLUMNS])
 

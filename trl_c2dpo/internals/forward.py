@@ -39,9 +39,10 @@ def attention_name(config: PreTrainedConfig) -> str | None:
 def using_attention(name: str, config: PreTrainedConfig, layers: Sequence[nn.Module]) -> Iterator[None]:
     """Run with the attention function `name`. Afterwards the model is as it was, so it generates and saves as ever."""
     for layer in layers:
-        checkpoint = getattr(layer, "_gradient_checkpointing_func", None)
-        if checkpoint is not None and not isinstance(checkpoint, SameAttentionOnRerun):
-            vars(layer)["_gradient_checkpointing_func"] = SameAttentionOnRerun(checkpoint, config)
+        for key in ("_gradient_checkpointing_func", "checkpoint_fn"):  # of transformers' layers, and FSDP's wrappers
+            checkpoint = vars(layer).get(key)
+            if checkpoint is not None and not isinstance(checkpoint, SameAttentionOnRerun):
+                vars(layer)[key] = SameAttentionOnRerun(checkpoint, config)
     with overridden(config, _attn_implementation=name):
         yield
 
@@ -53,14 +54,14 @@ class SameAttentionOnRerun:
     checkpoint: Callable[..., object]
     config: PreTrainedConfig
 
-    def __call__(self, layer: Callable[..., object], *inputs: object) -> object:
+    def __call__(self, layer: Callable[..., object], *inputs: object, **options: object) -> object:
         name = attention_name(self.config)
 
-        def run(*inputs: object) -> object:
+        def run(*inputs: object, **options: object) -> object:
             with overridden(self.config, _attn_implementation=name):
-                return layer(*inputs)
+                return layer(*inputs, **options)
 
-        return self.checkpoint(run, *inputs)
+        return self.checkpoint(run, *inputs, **options)
 
 
 @dataclass

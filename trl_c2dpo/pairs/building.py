@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from .. import data
 from ..data.columns import Row
 from ..generation import rollout
+from ..generation.served import ServedModel
+from ..rewards.functions import names_function
 from ..rewards.reward import Reward
 from ..system import loading, models, ranks
+from ..system.cache import Cache
 from .config import PairsConfig
-from .making import PairMaker, PairRequest, plan
+from .making import LocalModel, PairMaker, PairRequest, plan
 from .output import claim, summarize, write_pairs
-from .saved import PairsByRow, SavedPairs, run_identity
+from .saved import PairsByRow, SavedPairs, run_identity, unfinished_folder
 from .source import as_given, read_source
 
 logger = logging.getLogger(__name__)
@@ -56,10 +59,17 @@ def _load(config: PairsConfig, rows: list[Row]) -> PairMaker:
     makers: list[PairMaker] = []
 
     def load() -> None:
-        reward = Reward(str(config.reward_model), config.reward_label)
-        rollout.require_columns(reward, rows[0])
-        model, processing_class = loading.load_policy(str(config.model_name_or_path))
-        makers.append(PairMaker(model, processing_class, reward, config.generation_kwargs, config.seed))
+        name, judge = str(config.model_name_or_path), str(config.reward_model)
+        spec = judge if names_function(judge) else loading.load_classifier(judge, loading.reward_options(config))
+        reward = Reward(spec, config.reward_label)
+        rollout.require_columns(reward, rows[0], has_tokenizer=not config.model_url)
+        policy: LocalModel | ServedModel
+        if config.model_url:
+            cache = Cache(unfinished_folder(config) / "served")
+            policy = ServedModel(config.model_url, name, "--model_url", cache, config.model_concurrency)
+        else:
+            policy = LocalModel(*loading.load_policy(name, loading.inference_options(config, config.model_revision)))
+        makers.append(PairMaker(policy, reward, config.generation_kwargs, config.seed))
 
     ranks.on_each(load)
     return makers[0]

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Annotated
 
 from ..errors import InputError
+from ..system.loading_flags import LoadingFlags
 
 _GENERATION = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p")
 
 
 # Unfinished work stores these names and values, and is resumed only if they are the same.
 @dataclass(kw_only=True)
-class PairsConfig:
+class PairsConfig(LoadingFlags):
     """Sample replies to a data set's prompts and pair them by a gold reward.
 
     Without a model, turn scored lists into pairs: a top-scored reply against a random one that scored lower. A run
@@ -27,7 +28,7 @@ class PairsConfig:
     dataset_columns: Annotated[str | None, "our names to yours, as JSON or as prompt=q"] = None
     prompt_suffix: Annotated[str, "a cue, such as TL;DR:, to end each prompt with if it does not already"] = ""
     max_prompts: Annotated[int | None, "use only the first N usable rows"] = None
-    model_name_or_path: Annotated[str | None, "the model or adapter to sample from"] = None
+    model_name_or_path: Annotated[str | None, "the model or adapter to sample from, or its name on the server"] = None
     reward_model: Annotated[str | None, "what ranks the samples: a reward model, or module:function"] = None
     reward_label: Annotated[str | None, "the output to use, if the reward model has several"] = None
     quality: Annotated[str | None, "low: the better of 2; high: the best of many; mix (default): half of each"] = None
@@ -43,12 +44,15 @@ class PairsConfig:
     def __post_init__(self) -> None:
         from ..generation.sampling import check_generation_kwargs  # loads torch, which `--help` must not
 
+        super().__post_init__()
         self.output = self.output.expanduser()
         if self.output.suffix != ".jsonl" or self.output.is_dir():
             raise InputError(f"--output is a JSON Lines file, whose name ends in .jsonl, unlike {self.output}.")
         if self.output.resolve().is_relative_to(Path(self.dataset_name).expanduser().resolve()):
             raise InputError(f"--output {self.output} would change its own source, {self.dataset_name}.")
-        samples = self.model_name_or_path or self.reward_model or self.quality or self.sampled_share != 1
+        samples = (
+            self.model_name_or_path or self.model_url or self.reward_model or self.quality or self.sampled_share != 1
+        )
         if samples and not (self.model_name_or_path and self.reward_model):
             raise InputError("Sampling pairs needs both --model_name_or_path and --reward_model.")
         if self.quality not in (None, "low", "high", "mix"):

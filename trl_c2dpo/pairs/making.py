@@ -9,8 +9,9 @@ from .. import data
 from ..data.columns import Row
 from ..data.messages import is_blank
 from ..generation import rollout
-from ..generation.rollout import Exchange
+from ..generation.rollout import Exchange, Rollout
 from ..generation.sampling import seed_for
+from ..generation.served import ServedModel
 from ..rewards.reward import Reward
 from ..rewards.scores import Cut, Score
 from ..system.models import Model, ProcessingClass, position_limit
@@ -44,9 +45,20 @@ class Candidate(NamedTuple):
 
 
 @dataclass
-class PairMaker:
+class LocalModel:
     model: Model
     processing_class: ProcessingClass
+
+    def draw(self, rows: Sequence[Row], seeds: Sequence[int], kwargs: Mapping[str, object]) -> list[Rollout]:
+        distinct = {row["source_row"]: row for row in rows}
+        encoded = rollout.encode(self.processing_class, [*distinct.values()], position_limit(self.model.config))
+        prompts = dict(zip(distinct, encoded, strict=True))
+        return rollout.draw(self.model, self.processing_class, [prompts[x["source_row"]] for x in rows], seeds, kwargs)
+
+
+@dataclass
+class PairMaker:
+    policy: LocalModel | ServedModel
     reward: Reward
     generation_kwargs: Mapping[str, object]
     seed: int
@@ -55,19 +67,15 @@ class PairMaker:
         """A pair for each request, or None where no sample scored below another."""
         candidates = self._candidates(requests)
         rivals = [[one.exchange for one in own] for own in candidates]
-        scores = rollout.score(self.reward, [request.row for request in requests], rivals, self.processing_class)
+        processing_class = self.policy.processing_class if isinstance(self.policy, LocalModel) else None
+        scores = rollout.score(self.reward, [request.row for request in requests], rivals, processing_class)
         return [self._pair(*one) for one in zip(requests, candidates, scores, strict=True)]
 
     def _candidates(self, requests: Sequence[PairRequest]) -> list[list[Candidate]]:
         """Each request's completions. Blank samples are left out."""
-        sampled = [i for i, request in enumerate(requests) if request.samples]
-        rows, limit = [requests[i].row for i in sampled], position_limit(self.model.config)
-        prompts = dict(zip(sampled, rollout.encode(self.processing_class, rows, limit), strict=True))
-        draws = [(i, n) for i in sampled for n in range(requests[i].samples)]
+        draws = [(i, n) for i, request in enumerate(requests) for n in range(request.samples)]
         seeds = [seed_for(self.seed, requests[i].row["source_row"], n) for i, n in draws]
-        drawn = rollout.draw(
-            self.model, self.processing_class, [prompts[i] for i, _ in draws], seeds, self.generation_kwargs
-        )
+        drawn = self.policy.draw([requests[i].row for i, _ in draws], seeds, self.generation_kwargs)
         candidates = [
             [
                 Candidate(Exchange(request.row["prompt"], request.row[side]))

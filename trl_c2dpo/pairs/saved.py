@@ -15,10 +15,11 @@ from ..errors import InputError
 from ..system import files
 from ..system.fingerprint import hash_of
 from .config import PairsConfig
-from .making import CUT_COLUMNS, PairMaker
+from .making import CUT_COLUMNS, LocalModel, PairMaker
 from .source import read_source
 
 VERSION = 2
+WITHOUT_EFFECT = ("output", "overwrite", "device_map", "model_url", "model_concurrency")
 
 PairsByRow = dict[int, Row | None]  # by the row's number in the source; None if it gave no pair
 
@@ -33,7 +34,7 @@ class SavedPairs:
     """A folder of parts, each written atomically with the identity of the run that made it."""
 
     def __init__(self, config: PairsConfig, identity: dict[str, object]) -> None:
-        self.folder = config.output.with_name(f"{config.output.name}.unfinished")
+        self.folder = unfinished_folder(config)
         self.config, self.identity = config, identity
 
     def read(self) -> PairsByRow:
@@ -73,16 +74,26 @@ class SavedPairs:
         return identity
 
 
+def unfinished_folder(config: PairsConfig) -> Path:
+    return config.output.with_name(f"{config.output.name}.unfinished")
+
+
 def run_identity(config: PairsConfig, rows: list[Row], maker: PairMaker) -> dict[str, object]:
     """All that decides the pairs. Models are identified by their weights, so they may be moved."""
-    function = maker.reward.function
+    function, policy = maker.reward.function, maker.policy
+    # A server may come back at another address.
+    model = (
+        content_fingerprint(policy.model, policy.processing_class)
+        if isinstance(policy, LocalModel)
+        else policy.identity[1:]
+    )
     return _options(config) | {
         "the data": hash_of(rows),
-        "model_name_or_path": content_fingerprint(maker.model, maker.processing_class),
+        "model_name_or_path": model,
         "reward_model": function.source_fingerprint() if function else maker.reward.fingerprint(),
         **({"the reward function": config.reward_model} if function else {}),
     }
 
 
 def _options(config: PairsConfig) -> dict[str, object]:
-    return {name: value for name, value in asdict(config).items() if name not in ("output", "overwrite")}
+    return {name: value for name, value in asdict(config).items() if name not in WITHOUT_EFFECT}

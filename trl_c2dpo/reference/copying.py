@@ -6,10 +6,10 @@ from accelerate import Accelerator, DistributedType
 from peft import PeftConfig, PeftModel
 from torch import nn
 from transformers import PreTrainedModel
-from trl.models import prepare_deepspeed
+from trl.models import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import add_fused_lm_head
 
-from ..internals.zero3 import duplicate
+from ..internals.shards import duplicate
 from ..system.models import Model, adapters_are_new, trained_base_weights
 
 
@@ -36,4 +36,6 @@ def prepared_copy(model: Model, accelerator: Accelerator) -> nn.Module:
     add_fused_lm_head(copy := copy_of(model))
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         return prepare_deepspeed(copy, accelerator)
+    if accelerator.distributed_type == DistributedType.FSDP:
+        return cast(nn.Module, prepare_fsdp(copy, accelerator))
     return accelerator.prepare_model(copy, evaluation_mode=True)

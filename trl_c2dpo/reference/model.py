@@ -17,12 +17,13 @@ from ..forward.packing import PackedBatch, pack
 from ..forward.passes import ForwardPass
 from ..forward.regrouping import fit
 from ..forward.support import depends_on_batch, obstacles_in
-from ..internals.zero3 import has_plain_weights, is_sharded, local_shard
+from ..internals.fsdp import reshard
+from ..internals.shards import has_plain_weights, is_sharded, local_shard, named_weights
 from ..runs.checkpoints import Record, SavedReference
 from ..system import ranks
 from ..system.files import link_or_copy
 from ..system.fingerprint import hash_of, output_fingerprint, weights_fingerprint
-from ..system.models import adapters_are_new, trained_base_weights
+from ..system.models import adapters_are_new, trained_base_weights, training_precision
 from . import weights
 from .cache import ReferenceCache, keys_of
 from .weights import ADAPTER
@@ -61,14 +62,15 @@ class Reference:
     def identify(self) -> None:
         """Look at the model as it is now, hash it, and open the cache that belongs to it."""
         model, options, backend = self.model, self.options, self.accelerator.distributed_type
-        self.parameters = list(model.parameters())
-        # FSDP, tensor parallelism and offloading hide the weights from us, so their reference runs as in TRL.
-        self.has_plain_weights = backend != DistributedType.FSDP and has_plain_weights(model)
+        self.parameters = list(named_weights(model).values())
+        # FSDP1, tensor parallelism and offloading hide the weights from us, so their reference runs as in TRL.
+        self.is_fsdp2 = self.accelerator.is_fsdp2
+        self.has_plain_weights = (backend != DistributedType.FSDP or self.is_fsdp2) and has_plain_weights(model)
         obstacles = obstacles_in(model, training=False)
         if not (self.has_plain_weights and options.may_use_buckets):
             obstacles = obstacles._replace(buckets="the model is sharded or compiled")
         self.forward = ForwardPass(model, "auto" if options.may_pack else False, obstacles, options.pad_to_multiple_of)
-        self.is_sharded = any(map(is_sharded, self.parameters))
+        self.is_sharded = is_sharded(model)
         self.can_offload = (
             self.has_plain_weights
             and not (options.is_policy or self.is_sharded or backend == DistributedType.DEEPSPEED)
@@ -98,8 +100,8 @@ class Reference:
 
     @property
     def precision(self) -> list[object]:
-        # DeepSpeed casts the weights, where autocast leaves them.
-        casts = self.accelerator.distributed_type == DistributedType.DEEPSPEED
+        # DeepSpeed and FSDP2 cast the weights, where autocast leaves them.
+        casts = "fsdp2" if self.is_fsdp2 else self.accelerator.distributed_type == DistributedType.DEEPSPEED
         matmul = [backend.matmul.fp32_precision for backend in (torch.backends.cuda, torch.backends.mkldnn)]
         return [self.accelerator.device.type, self.accelerator.mixed_precision, casts, matmul]
 
@@ -129,14 +131,18 @@ class Reference:
         if self.can_offload and self.model.device.type != self.accelerator.device.type:
             self.model.to(self.accelerator.device)
         with contextlib.ExitStack() as stack:
-            if self.options.is_policy:  # switching adapters makes every weight of the active one trainable
-                stack.callback(_set_requires_grad, [(p, p.requires_grad) for p in self.parameters])
+            # Switching adapters makes every weight of the active one trainable, and no other.
+            flags = [(p, p.requires_grad) for p in self.parameters] if self.options.is_policy else []
+            stack.callback(_set_requires_grad, flags)
             if self.options.is_policy and switch_adapter:
                 stack.enter_context(use_adapter(self.model, ADAPTER if ADAPTER in self.model.peft_config else None))
+            if self.is_fsdp2:
+                _set_requires_grad(flags)  # its first forward pass fixes the gradients' precision by them
+                stack.callback(reshard, self.model)
             if self.model.training:
                 self.model.eval()
                 stack.callback(self.model.train, self.options.is_policy)
-            with torch.no_grad(), self.accelerator.autocast():
+            with torch.no_grad(), training_precision(self.accelerator):
                 yield
 
     def offload_to_cpu(self) -> None:
@@ -233,6 +239,8 @@ class Reference:
         # Nothing else in format 1 identifies the starting model. A new adapter's base is checked below.
         if record["format_version"] == 1 and not is_later_state and not (is_policy and adapters_are_new(self.model)):
             self.require_fingerprint(checkpoint, saved)
+        if not (self.has_plain_weights and (saved["fingerprint"] or path.exists())):
+            self.require_unchanged(checkpoint, is_later_state)
         differs = self.has_plain_weights and (self.fingerprint is None or self.fingerprint != saved["fingerprint"])
         if differs and path.exists():
             logger.info("The reference is the original run's, from %s.", path)
@@ -246,6 +254,20 @@ class Reference:
         if self.cache and self.cache.identity == saved["cache"]:
             self.cache.read(checkpoint / VALUES_FILE)
         return differs
+
+    def require_unchanged(self, checkpoint: Path, is_later_state: bool) -> None:
+        """For a reference that was not saved, or cannot be written to: it must still be what the run began with."""
+        is_base = self.options.is_policy and ADAPTER not in self.model.peft_config
+        if self.options.is_synced:
+            why, advice = "was synced during the run", "Start a new run from the checkpoint, in another `output_dir`"
+        elif is_later_state and not is_base:
+            why, advice = "would be a copy of the trained model", "Pass the model that the run began with as `model`"
+        else:
+            return
+        raise InputError(
+            f"Cannot resume from {checkpoint}: the reference {why}, and it cannot be restored. Only one process, DDP, "
+            f"DeepSpeed and FSDP2 save and load it, and release 0.1.0 did not under FSDP2. {advice}."
+        )
 
     def require_fingerprint(self, checkpoint: Path, saved: SavedReference) -> None:
         if saved["fingerprint"] and self.fingerprint != saved["fingerprint"]:

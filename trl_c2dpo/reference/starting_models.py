@@ -1,5 +1,6 @@
 """From the trainer's arguments to the policy and the reference that a run starts with."""
 
+import os
 from typing import TypedDict, cast
 
 from peft import PeftConfig
@@ -39,6 +40,8 @@ def starting_models(
     if quantization_config and not isinstance(model, str):
         raise InputError("`quantization_config` applies as a model loads. Pass the model's name, or leave it out.")
     options = training_options(args, quantization_config)
+    if args.fsdp:  # `cpu_ram_efficient_loading` waits for this, which the Trainer sets only after the models load
+        os.environ["ACCELERATE_USE_FSDP"] = "true"
     if isinstance(model, str):
         with explaining_failure(model, "a language model") as name:
             policy = load_language_model(name, options, trainable=True)

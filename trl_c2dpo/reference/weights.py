@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..internals.zero3 import gather_zero3_params
+from ..internals.shards import named_weights, overwrite, whole_value
 from ..system import ranks
 from ..system.files import replacing
 
@@ -16,16 +16,16 @@ ADAPTER = "ref"  # TRL's name for its frozen copy of an adapter that did not sta
 
 def own_tensors(model: nn.Module, is_policy: bool) -> dict[str, Tensor]:
     """What a resumed run must be given back: a separate model's parameters, or else the frozen adapter's."""
-    return {name: p for name, p in model.named_parameters() if not is_policy or ADAPTER in name.split(".")}
+    return {name: p for name, p in named_weights(model).items() if not is_policy or ADAPTER in name.split(".")}
 
 
 def save(tensors: dict[str, Tensor], path: Path, writes: bool) -> None:
     """Save whole tensors, so that the file does not depend on the number of ranks. Every rank must call it."""
     copies = {}
     for name, tensor in tensors.items():
-        with gather_zero3_params([tensor]):
+        with whole_value(tensor) as value:
             if writes:
-                copies[name] = tensor.data.to("cpu", copy=tensor.device.type != "cpu" or ranks.world_size() > 1)
+                copies[name] = value.to("cpu", copy=value.device.type != "cpu" or ranks.world_size() > 1)
     if writes:
         with replacing(path) as scratch:
             save_file({name: tensor.contiguous() for name, tensor in copies.items()}, scratch)
@@ -36,5 +36,4 @@ def load(tensors: dict[str, Tensor], path: Path) -> None:
         if set(file.keys()) != set(tensors):
             raise InputError(f"The reference in {path.parent} is another kind of model. Pass the run's own model.")
         for name, tensor in tensors.items():
-            with gather_zero3_params([tensor], write=True):
-                tensor.data.copy_(file.get_tensor(name))
+            overwrite(tensor, file.get_tensor(name))

@@ -11,6 +11,7 @@ WINDOW = 12  # characters; prose repeats few stretches this long
 RISE = 0.1  # in the share of replies
 MOST = 0.5
 LENGTH_FACTOR = 2
+UNSCORED = "unscored"
 FEWEST_PROMPTS = 8  # with fewer, equal replies say little
 
 
@@ -43,6 +44,7 @@ SYMPTOMS: dict[str, tuple[Callable[[Reply], bool], str]] = {
     "repetition": (lambda reply: is_looping(reply.text), "repeat themselves"),
     "never end": (lambda reply: not reply.ended, "never end: they reach the length limit"),
     "blank": (lambda reply: not reply.text.strip(), "are blank"),
+    UNSCORED: (lambda reply: reply.score is None, "got no score, and are left out of the mean"),
 }
 
 
@@ -52,6 +54,8 @@ def flags(after: Sequence[Reply], before: Sequence[Reply] = ()) -> list[Flag]:
         return []
     found = []
     for name, (shows, words) in SYMPTOMS.items():
+        if name == UNSCORED and all(map(shows, (*after, *before))):  # there was no judge
+            continue
         now, then = fmean(map(shows, after)), fmean(map(shows, before)) if before else None
         if now >= MOST or _has_risen(now, len(after), then, len(before)):
             against = "" if then is None else f", against {then:.0%} before"

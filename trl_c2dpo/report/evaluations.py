@@ -43,6 +43,7 @@ class StoredResults(Point):
     gold_reward_model: str | None
     gold_reward_label: str | None
     gold_reward_identity: str | None
+    gold_reward_is_proxy: bool | None
     checkpoints: list[Point]
     mt_bench: StoredGrades | None
 
@@ -61,12 +62,15 @@ class Evaluation:
         return (model == folder or was_moved) and self.results.get("step") in (None, run.model_step)
 
     def is_on_training_data(self, run: Run) -> bool:
-        """As far as the names show. A lone file is used whole, whatever split is asked for."""
-        data, split = self.results.get("dataset"), self.results.get("dataset_split") or "test"
-        trained, trained_split = run.settings.get("dataset_name"), run.settings.get("dataset_train_split")
-        if not data or not trained or Path(data).resolve() != Path(str(trained)).resolve():
+        """As far as the names show, for a run that left no hashes of its prompts."""
+        data, trained = self.results.get("dataset"), run.settings.get("dataset_name")
+        if not data or not trained or (run.folder / "trained_prompts.json").exists():
             return False
-        return split == trained_split or ("[" not in split and (Path(data).is_file() or split.startswith("train")))
+        path, trained_path = Path(data).resolve(), Path(str(trained)).resolve()
+        if path != trained_path:
+            return path.is_relative_to(trained_path) and "train" in str(path.relative_to(trained_path))
+        split = self.results.get("dataset_split") or "test"
+        return run.trains_on(split) or (path.is_file() and "[" not in split)  # a lone file is used whole
 
     def points(self, *keys: Measure) -> list[Point]:
         """The results of the checkpoints and the model that have all of `keys`, by step."""

@@ -14,7 +14,7 @@ from .decisions import Decisions, read_decisions
 from .evaluations import Evaluation
 from .movement import Movement, factor, movements, recent_mean
 from .runs import Run
-from .samples import OWN_PROXY, Samples, evaluated_samples, tracked_samples
+from .samples import OWN_PROXY, Samples, evaluated_samples, scores_by_prompt, tracked_samples
 
 DIVERGED = "The run diverged: its log-ratios are not finite."
 NOT_LEARNT = "The rejected replies did better than the chosen ones: the preference was not learnt."
@@ -67,7 +67,7 @@ class Findings:
         if not self._trials:
             return Quality("Whether the model got better is not known: only scored samples can say.")
         samples, rival, is_against_start = self._trials[0]
-        gain, prompts = samples.gain, len({reply.row for reply in samples.after})
+        gain, prompts = samples.gain, len(scores_by_prompt(samples.after))
         figure = f"win rate {samples.win_rate:.2f}" if samples.win_rate else f"score {gain:+.3g}"
         figure = f"{figure}, on {prompts:,} held-out prompts"
         if not gain.is_clear:
@@ -111,7 +111,7 @@ class Findings:
                 notes.append(NOT_LEARNT)
             elif first.chosen <= -first.noise:
                 notes.append("Both fell, so probability went to text that nobody rated. That can help or harm.")
-        if any(evaluation.is_on_training_data(run) for evaluation, _ in self._evaluated):
+        if any(one.is_on_training_data(run) or not samples.is_held_out for one, samples in self._evaluated):
             notes.append("An evaluation used the training prompts, so it does not count.")
         if run.held_out == []:
             notes.append("The eval set repeats the training pairs, so it does not count as held out.")
@@ -189,7 +189,7 @@ class Findings:
             baseline = evaluation.results.get("baseline")
             is_start = baseline is not None and self.run.started_from(baseline)
             rival = "the starting model" if is_start else baseline or "the chosen replies"
-            if not evaluation.is_on_training_data(self.run):
+            if samples.is_held_out and not evaluation.is_on_training_data(self.run):
                 trials.append(Trial(samples, rival, is_start))
         if self._tracked and self.run.held_out != []:
             samples, first, last = self._tracked

@@ -8,14 +8,15 @@ from pathlib import Path
 from statistics import fmean
 
 from ..estimates import Estimate, mean_estimate, paired_difference
-from .degeneration import Flag, Reply, flags
+from .degeneration import UNSCORED, Flag, Reply, flags
 from .evaluations import Evaluation
 from .movement import Movement, movements
 from .runs import Run, read_run
 from .samples import Samples, evaluated_samples, first_by_prompt, scores_by_prompt
 
 # Evaluations can be compared if they agree in these, and in their prompts.
-SHARED = ("baseline", "judge", "judge_url", "judge_template", "gold_reward_label", "generation_kwargs")
+SHARED = ("baseline", "judge", "judge_url", "judge_template", "gold_reward_identity", "generation_kwargs")
+NOT_OF_THE_METHOD = {"seed", "output_dir", "run_name"}
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Entry:
     flags: list[Flag]
     kl: float | None = None
     unseen: Movement | None = None
-    settings: Mapping[str, object] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     control: "Entry | None" = None  # what its difference is from
 
     @cached_property
@@ -48,6 +49,11 @@ class Entry:
     @property
     def ended(self) -> float:
         return fmean(reply.ended for reply in self.replies)
+
+    def repeats(self, other: "Entry") -> bool:
+        """Whether the two differ in their seed alone, or are the same."""
+        changed = {key for key in self.settings | other.settings if self.settings.get(key) != other.settings.get(key)}
+        return self is other or ("seed" in changed and changed <= NOT_OF_THE_METHOD)
 
     @property
     def has_penalty(self) -> bool:
@@ -87,38 +93,49 @@ class Ranking:
 
     @property
     def close_behind(self) -> list[Entry]:
-        """The runs that the best one does not clearly beat."""
-        best = self.best
-        leads = [(run, best.against(run)) for run in self.runs if best and run is not best]
-        return [run for run, lead in leads if not (lead.is_clear and (lead.mean or 0) > 0)]
+        """The rivals that the best run does not clearly beat at each of its seeds."""
+        seeds = [run for run in self.runs if self.best and run.repeats(self.best)]
+        return [rival for rival in self.rivals if not all(run.against(rival).is_above_zero for run in seeds)]
+
+    @property
+    def rivals(self) -> list[Entry]:
+        return [run for run in self.runs if self.best and not run.repeats(self.best)]
 
     @property
     def is_clear(self) -> bool:
-        return self.best is not None and len(self.runs) > 1 and not self.close_behind
+        return bool(self.rivals) and not self.close_behind and not self.is_partly_scored
+
+    @property
+    def is_partly_scored(self) -> bool:
+        return self.best is not None and any(flag.name == UNSCORED for flag in self.best.flags)
 
     @property
     def conclusion(self) -> list[str]:
         if not (best := self.best):
             return ["These runs cannot be ranked: log-ratios do not say which is better. Give a reward or a judge."]
         if self.is_clear:
-            second = max((run for run in self.runs if run is not best), key=lambda run: run.score.mean or 0)
+            second = max(self.rivals, key=lambda run: run.score.mean or 0)
             opening = "Highest, but flagged" if best.flags else "Best"
             lines = [f"{opening}: {best.name}. It leads {second.name} by {best.against(second):+.3f}."]
+        elif self.is_partly_scored:
+            lines = [f"No run is named: {best.name} scores highest, but only on the replies that could be scored."]
         elif self.close_behind:
             rivals = "; ".join(run.name for run in self.close_behind)
             lines = [f"The top runs cannot be told apart: {best.name} scores highest, but not clearly above {rivals}."]
+            if len(self.rivals) < len(self.runs) - 1:
+                lines[0] = f"{lines[0][:-1]}, at each of its seeds."
         else:
-            lines = [f"Only {best.name} was evaluated."]
+            lines = ["There is only one setting, so there is nothing to rank."]
         gain, baseline = best.against(self.baseline), self.baseline.name
         verb = "is not clearly above" if not gain.is_clear else "beats" if (gain.mean or 0) > 0 else "is worse than"
-        lines.append(f"It {verb} the {baseline}: {gain:+.3f}.")
+        lines.append(f"{'It' if self.rivals else best.name} {verb} the {baseline}: {gain:+.3f}.")
         return lines + [f"Warning: {flag.text}" for flag in best.flags]
 
     @property
     def examples(self) -> list[list[Reply]]:
         """For a few prompts, each entry's reply. First come the prompts on which the runs disagree, in data order."""
         firsts = [first_by_prompt(entry.replies) for entry in (self.baseline, *self.runs)]
-        rows = [[first[row] for first in firsts] for row in firsts[0]]
+        rows = [[first[row] for first in firsts] for row in firsts[0] if all(row in x for x in firsts)]
         rows.sort(key=lambda row: (len({x.score for x in row[1:]}) < 2, len({x.text for x in row[1:]}) < 2))
         return rows[:3]
 
@@ -149,7 +166,9 @@ def rankings(evaluations: Sequence[Evaluation], runs: Sequence[Run], names: Mapp
     """One for each set of models that were evaluated alike. `names` has a short one for each model."""
     groups: dict[str, dict[str, tuple[str, Evaluation, Samples]]] = defaultdict(dict)
     for one in evaluations:
-        if (samples := evaluated_samples(one, [])) and samples.after:
+        if (samples := evaluated_samples(one, [])) and samples.after and samples.is_held_out:
+            if any(one.is_of(run) and one.is_on_training_data(run) for run in runs):
+                continue
             prompts = sorted({(reply.row, reply.prompt) for reply in samples.before})
             model = one.results["model"]
             groups[repr([prompts, *map(one.results.get, SHARED)])][model] = names[model], one, samples

@@ -74,6 +74,10 @@ class Run:
     def starting_model(self) -> str | None:
         return cast(str | None, self.settings.get("starting_model") or self.settings.get("model_name_or_path"))
 
+    def trains_on(self, split: str) -> bool:
+        """Whether that split of its data set is, or is a slice of, the whole split that it trained on."""
+        return self.settings.get("dataset_train_split") in (split, split.partition("[")[0])
+
     def started_from(self, model: str) -> bool:
         """A folder's name that was stored as it was typed may be relative to any directory."""
         start = Path(self.starting_model or "").parts
@@ -132,6 +136,8 @@ def read_run(folder: Path) -> Run:
         if final["step"] >= run.step:  # An older one describes a model that has since been trained further.
             run.pairs, run.pairs_total = final.pop("pairs"), final.pop("pairs_total")
             run.held_out, run.held_out_total = final.pop("held_out", None), final.pop("held_out_total", 0)
+            if run.settings.get("dataset_streaming") and run.trains_on(str(run.settings.get("dataset_test_split"))):
+                run.held_out = []
             run.first_epoch = final.pop("first_epoch", [])
             run.settings |= final
             run.from_checkpoint = False

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
-from ..estimates import Estimate, paired_difference
+from ..estimates import Estimate, by_prompt, paired_difference, rate_estimate
 from ..system.files import Json, read_json, require_version, write_json
 from .degeneration import Flag, Reply, flags
 from .evaluations import RESULTS_VERSION, Evaluation
@@ -31,6 +31,7 @@ class Samples:
     after: list[Reply]
     other_flags: list[Flag] = field(default_factory=list)
     win_rate: Estimate | None = None  # if a language model judged; the scores of `after` are then its verdicts
+    is_held_out: bool = True
 
     @cached_property
     def flags(self) -> list[Flag]:
@@ -71,13 +72,18 @@ def evaluated_samples(evaluation: Evaluation, problems: list[str]) -> Samples | 
     prefix = evaluation.path.name.removesuffix("results.json")  # `earlier-1.`, if it was set aside
     with optional(path := folder / f"{prefix}samples.jsonl", problems):
         records, is_judged = _read_lines(path), bool(results.get("judge_url"))
+        unseen = [one for one in records if not one.get("trained")]
+        rows, records = {one["row"] for one in unseen or records}, unseen or records
         before, after = ([one for one in records if one["role"] == role] for role in ("baseline", "model"))
         scores = [[one["gold_score"] for one in side] for side in (before, after)]
         win_rate = None
         if is_judged:
             verdicts = _read_lines(folder / f"{prefix}verdicts.jsonl")
-            scores = [[0.5] * len(before), [one["score"] for one in verdicts if one["role"] == "model"]]
-            win_rate = Estimate(results["win_rate"], None, results.get("win_rate_interval"))
+            scores = [
+                [0.5] * len(before),
+                [one["score"] for one in verdicts if one["role"] == "model" and one["row"] in rows],
+            ]
+            win_rate = rate_estimate(by_prompt(scores[1], len(after) // len(rows)))
         replies = [
             [
                 Reply(one["row"], one["prompt"], one["reply"], one["ended"], one["length"], score)
@@ -86,9 +92,11 @@ def evaluated_samples(evaluation: Evaluation, problems: list[str]) -> Samples | 
             for side, own in zip((before, after), scores, strict=True)
         ]
         gold = results.get("gold_reward_identity"), results.get("gold_reward_model")
-        other = [OWN_PROXY] if is_own_proxy(Path(results["model"]), *gold) else []
+        is_proxy = results.get("gold_reward_is_proxy") or is_own_proxy(Path(results["model"]), *gold)
+        other = [OWN_PROXY] if is_proxy and not is_judged else []
+        source = "Held-out prompts" if unseen else "Training prompts"
         baseline = "Baseline" if results.get("baseline") else "Chosen reply"
-        return Samples("Held-out prompts", baseline, "Model", replies[0], replies[1], other, win_rate)
+        return Samples(source, baseline, "Model", replies[0], replies[1], other, win_rate, bool(unseen))
     return None
 
 
@@ -98,7 +106,7 @@ def is_own_proxy(model: Path, identity: str | None, name: str | None) -> bool:
         return False
     with optional(check := model / "fdpo/reward_check.json", []):
         proxy = read_json(check, 1).get("reward")
-        if proxy and identity:
+        if proxy and identity and (proxy == identity or ":" not in proxy):  # a function's file may have moved
             return proxy == identity
         settings = read_run(model.parent if model.name.startswith("checkpoint-") else model).settings
         return Path(str(settings.get("fdpo_reward_model"))).resolve() == Path(name).resolve()

@@ -6,8 +6,12 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import cast
 
 from ..errors import InputError, did_you_mean
 from ..system.fingerprint import hash_of
@@ -24,13 +28,13 @@ def names_function(spec: object) -> bool:
 def import_function(spec: str) -> Callable[..., object]:
     """Import `module:function` with the current folder on the path, or `path/file.py:function` with that file's."""
     module, name = (part.strip() for part in spec.split(":"))
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        file = Path(module).expanduser().resolve()
-        folder, module = file.parent, file.stem
+    file = Path(module).expanduser().resolve() if module.endswith(".py") else None
+    folder = file.parent if file else Path.cwd()
     if os.fspath(folder) not in sys.path:
         sys.path.insert(0, os.fspath(folder))
     try:
+        if file:
+            module = _import_file(file)
         found = resolve_name(f"{module}:{name}")
     except Exception as error:  # the user's module may raise anything
         imported = sys.modules.get(module)
@@ -43,15 +47,34 @@ def import_function(spec: str) -> Callable[..., object]:
     return found
 
 
+def _import_file(file: Path) -> str:
+    """Returns the module's name. Files of one name in two folders must not stand for each other."""
+    name = f"reward_{hash_of(str(file))}"
+    if name not in sys.modules:
+        spec = cast(ModuleSpec, spec_from_file_location(name, file))
+        sys.modules[name] = module = module_from_spec(spec)
+        try:
+            cast(Loader, spec.loader).exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return name
+
+
 class RewardFunction:
     def __init__(self, function: Callable[..., object]) -> None:
         self.function, self.parameters = function, inspect.signature(function).parameters
 
     @property
     def name(self) -> str | None:
-        """None for a lambda or a callable object, which a name does not tell from others."""
+        """With its file. None for a lambda or a callable object, which a name does not tell from others."""
         name = getattr(self.function, "__qualname__", "<")
-        return None if "<" in name else f"{self.function.__module__}:{name}"
+        return None if "<" in name or not self.file else f"{self.file}:{name}"
+
+    @property
+    def file(self) -> Path | None:
+        file = getattr(inspect.getmodule(self.function), "__file__", None)
+        return Path(file).resolve() if file else None
 
     def require_columns(self, columns: Collection[str]) -> None:
         for name, parameter in self.parameters.items():
@@ -71,5 +94,4 @@ class RewardFunction:
 
     def source_fingerprint(self) -> str | None:
         """A hash of the file that defines the function. It cannot see what that file imports or reads."""
-        file = getattr(inspect.getmodule(self.function), "__file__", None)
-        return hash_of(Path(file).read_bytes().hex()) if file else None
+        return hash_of(self.file.read_bytes().hex()) if self.file else None

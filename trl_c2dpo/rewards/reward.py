@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.fingerprint import content_fingerprint
 from ..data.messages import Text
 from ..errors import InputError, RunError, did_you_mean
+from ..internals.shards import gathered_bytes, is_sharded
 from ..system import loading, models
 from ..system.batching import by_length, rope_switches
 from ..system.fingerprint import hash_of
@@ -22,6 +23,8 @@ from .inputs import Columns, RewardInput
 from .scores import Cut, Score
 
 RewardSpec: TypeAlias = str | os.PathLike[str] | Model | tuple[Model, PreTrainedTokenizerBase] | Callable[..., object]
+
+WORKING_ROOM = 1.15  # times a model's weights, for the activations of a batch
 
 
 class Reward:
@@ -123,6 +126,16 @@ class Reward:
         values |= {i: math.nan if x is None else _finite(x, rows[i]) for i, x in zip(new, scores, strict=True)}
         return [Score(values[i], cut) for i, cut in enumerate(cuts)]
 
+    def require_memory(self, free: float) -> None:
+        """Raise unless a model that waits on the CPU can move to the accelerator, where `free` bytes will be left."""
+        needed = WORKING_ROOM * self.classifier.bytes_to_move if self.classifier else 0
+        if needed > max(free, 0):
+            raise InputError(
+                f"The reward model needs about {needed / 1e9:.1f} GB on each GPU while it scores, and training leaves "
+                f"{max(free, 0) / 1e9:.1f} GB. Use a smaller or a quantized reward model, a function that calls a "
+                "served one, or more GPUs to shard the policy over."
+            )
+
     def identity(self) -> str | None:
         """What tells whether two rewards are the same one: a model's fingerprint, or a function's full name."""
         return self.function.name if self.function else self.fingerprint()
@@ -156,7 +169,7 @@ class _Classifier:
     def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase, label: str | int | None) -> None:
         if not hasattr(model, "config") or model.can_generate():
             raise InputError(f"A reward model must be a sequence classifier, not a `{type(model).__name__}`.")
-        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
+        if is_sharded(model):
             raise InputError(
                 "ZeRO-3 partitioned this reward model as it was loaded. Pass its Hub id or folder instead."
             )
@@ -198,14 +211,19 @@ class _Classifier:
         others = [i for i in range(logits.shape[1]) if i != self.output]
         return logits[:, self.output] - logits[:, others].logsumexp(-1)
 
+    @property
+    def bytes_to_move(self) -> int:
+        """0 if the model scores where it is."""
+        stays = models.device().type == "cpu" or self.model.device.type != "cpu" or not models.is_movable(self.model)
+        return 0 if stays else gathered_bytes(self.model)
+
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        device = models.device()
-        if device.type == "cpu" or self.model.device.type != "cpu" or not models.is_movable(self.model):
+        if not self.bytes_to_move:
             yield
             return
         try:
-            self.model.to(device)
+            self.model.to(models.device())
             yield
         finally:
             self.model.to("cpu")

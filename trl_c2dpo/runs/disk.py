@@ -31,6 +31,8 @@ def require_room(args: TrainingArguments, model: Model, rows: int | None, saves_
     reference = weights if saves_reference and not args.save_only_model else 0
     # Checkpoints share one copy of a fixed reference.
     each, shared = (reference, 0) if getattr(args, "sync_ref_model", False) else (0, reference)
+    if args.fsdp and not args.save_only_model and "SHARDED" not in str(args.fsdp_config):
+        each += weights  # once in FSDP's own file, and once as a model
     each += weights + (0 if args.save_only_model else optimizer)
     saves = count_saves(args, rows)
     limit = args.save_total_limit if args.save_total_limit and args.save_total_limit > 0 else saves
@@ -48,14 +50,31 @@ def require_room(args: TrainingArguments, model: Model, rows: int | None, saves_
         )
 
 
+def optimizer_states(args: TrainingArguments) -> int:
+    return next((count for word, count in OPTIMIZER_STATES.items() if word in str(args.optim).lower()), 2)
+
+
+def optimizer_memory(model: Model, args: TrainingArguments) -> float:
+    """What the optimizer's states will take on each device. They are allocated at the first step."""
+    plugin = args.deepspeed_plugin
+    if plugin and plugin.get_value("zero_optimization.offload_optimizer.device", "none") != "none":
+        return 0
+    if args.fsdp and any(parameter.device.type != args.device.type for parameter in model.parameters()):
+        return 0  # offloaded
+    count = sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters() if p.requires_grad)
+    shards = args.world_size if args.fsdp or (plugin and plugin.zero_stage) else 1
+    return count * optimizer_states(args) * (1 if "bit" in str(args.optim).lower() else 4) / shards
+
+
 def checkpoint_bytes(args: TrainingArguments, model: Model) -> tuple[int, int]:
     """Those of the saved weights, and those of the optimizer's state."""
-    optimizer_name = str(args.optim).lower()
-    states = next((count for word, count in OPTIMIZER_STATES.items() if word in optimizer_name), 2)
+    optimizer_name, states = str(args.optim).lower(), optimizer_states(args)
     uses_deepspeed, weights, optimizer = args.deepspeed_plugin is not None, 0, 0
     for parameter in model.parameters():
         count = getattr(parameter, "ds_numel", parameter.numel())
         size = 2 if uses_deepspeed and (args.bf16 or args.fp16) else parameter.element_size()
+        if args.fsdp and parameter.requires_grad and (args.bf16 or args.fp16):
+            size = 4  # its master weights
         if parameter.requires_grad or not isinstance(model, PeftModel):
             weights += count * size
         if parameter.requires_grad:

@@ -116,6 +116,7 @@ class RunFolder:
         found += self.path.glob("tracked_samples")
         if found or (self.path / "fdpo/decisions").exists():
             found += [*self.path.glob("fdpo"), *self.path.glob("skipped_*.jsonl"), *self._evaluations()]
+            found += self.path.glob("trained_prompts.json")
         return found + list(self.path.glob(CONFIG_FILE)) if found or not keeps_config else found
 
     def _evaluations(self) -> Iterator[Path]:

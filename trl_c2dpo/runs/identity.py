@@ -15,7 +15,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from ..errors import InputError
-from ..internals.zero3 import gather_zero3_params, has_plain_weights
+from ..internals.shards import has_plain_weights, named_weights, whole_value
 from ..system import ranks
 from ..system.fingerprint import config_settings, hash_of, weights_fingerprint
 from ..system.models import Model, adapters_are_new
@@ -63,12 +63,12 @@ def model_identity(model: Model, reference: str | None = None) -> Identity:
         # A new adapter is random, but does not change the model yet. Inactive ones, such as TRL's copy, never do.
         adapters_off = set(model.peft_config).difference(() if adapters_are_new(model) else model.active_adapters)
     weights = weights_fingerprint(model, adapters_off) if has_plain_weights(model) else model.config.name_or_path
-    trained = sorted(name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    trained = sorted(name for name, parameter in named_weights(model).items() if parameter.requires_grad)
     adapters = getattr(model, "peft_config", {}).values()  # transformers' `add_adapter` sets it too
     adapter = model.active_peft_config if isinstance(model, PeftModel) else next(iter(adapters), None)
     return _as_json(
         {
-            STARTS: [ranks.gather(hash_of([weights, reference]))[0]],  # under FSDP, only rank 0 may have loaded them
+            STARTS: [ranks.gather(hash_of([weights, reference]))[0]],  # under FSDP1, only rank 0 may have loaded them
             MODEL_NAME: model.config.name_or_path,
             MODEL_CONFIG: config_settings(model.config),
             ADAPTER: adapter and _adapter_settings(adapter),
@@ -190,10 +190,10 @@ def is_loaded_from(model: Model, folder: Path) -> bool:
         return False
     saved = load_peft_weights(str(folder), "cpu")
     same = []
-    for name, parameter in model.named_parameters():
+    for name, parameter in named_weights(model).items():
         if (key := name.replace(".default", "")) != name and key in saved:
-            with gather_zero3_params([parameter]):
-                same.append(parameter.data.cpu().equal(saved[key].to(parameter.dtype)))
+            with whole_value(parameter) as value:
+                same.append(value.cpu().equal(saved[key].to(parameter.dtype)))
     return bool(same) and all(same)
 
 

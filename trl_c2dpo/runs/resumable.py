@@ -10,12 +10,13 @@ import torch
 from datasets import Dataset, IterableDataset
 from peft import PeftModel
 from torch import Tensor, nn
+from torch.distributed.fsdp import StateDictType
 from transformers import Trainer
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
 from ..errors import InputError
-from ..internals import overridden
+from ..internals import fsdp, overridden
 from ..internals.hub import without_peft_card
 from ..system import ranks
 from ..system.adapter_base import save_base
@@ -28,6 +29,7 @@ from .resolved_config import CONFIG_FILE, write_config
 from .secrets import UnsavedToken, without_secrets
 from .sigterm import StopOnSigterm
 from .weights import (
+    adapter_state,
     load_added_adapter,
     load_renamed_weights,
     require_finite_weights,
@@ -66,6 +68,7 @@ class ResumableTrainer(Trainer):
         self.add_callback(self.sigterm)
         self.run_folder: RunFolder | None = None
         self.saved_step = -1
+        self.is_later_state = False  # whether the model was handed over already trained by the run that it resumes
 
     @property
     def run_dir(self) -> Path:
@@ -95,6 +98,9 @@ class ResumableTrainer(Trainer):
         """Add files to a checkpoint, and return entries for its record."""
         return {}
 
+    def hold_out(self, rows: Dataset) -> None:
+        """Take raw rows as the eval set, after the trainer is built."""
+
     def write_training_report(self) -> None:
         """Show what training did, if this kind of run has a report."""
 
@@ -102,6 +108,7 @@ class ResumableTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: object, **kwargs: object) -> TrainOutput:
         require_trainable(self.model)
+        self.shard_policy()
         listening = self.sigterm.listening() if self.args.enable_jit_checkpoint else contextlib.nullcontext()
         with sole_run(self.run_dir), self.secrets_hidden():
             checkpoint = self.take_folder(resume_from_checkpoint)
@@ -111,12 +118,18 @@ class ResumableTrainer(Trainer):
         require_finite_weights(self.model, self.state.global_step)
         return result
 
+    def shard_policy(self) -> None:
+        """FSDP2 would do so after the run is identified. Until then, only rank 0 may hold the weights."""
+        if self.accelerator.is_fsdp2:
+            fsdp.shard(self.model, self.accelerator)
+
     def take_folder(self, resume: str | bool | None) -> Path | None:
         output_dir, settings = self.run_dir, self.command_settings
         checkpoint = ranks.on_each(lambda: checkpoints.to_resume(resume, output_dir))[0]
         run = self.identify_run()
         if checkpoint:
             identity.require_same_tokens(checkpoint, run, self.skip_lists.changes() if self.skip_lists else [])
+        self.is_later_state = checkpoint is not None and identity.comes_from(self.model, checkpoint)
         run = identity.continued(run, self.model, checkpoint)
         folder = self.run_folder = RunFolder(output_dir, run, self.args.should_save)
         sources = [Path(name)] if (name := self.model.config.name_or_path) else []
@@ -141,6 +154,17 @@ class ResumableTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         if not load_added_adapter(self.model, Path(resume_from_checkpoint)):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.accelerator.is_fsdp2 and self.optimizer:
+            fsdp.complete_state(self.optimizer)
+        super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with contextlib.ExitStack() as stack:
+            if self.accelerator.is_fsdp2 and self.optimizer and self.lr_scheduler:
+                stack.enter_context(fsdp.loading_optimizer(self.optimizer, self.lr_scheduler))
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _init_training_state(self, *args: object, **kwargs: object) -> tuple[int, int]:
         epoch, batches = super()._init_training_state(*args, **kwargs)
@@ -189,6 +213,16 @@ class ResumableTrainer(Trainer):
         return result
 
     # Saving the model.
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Under FSDP the Trainer saves nothing with a sharded state dict, and gathers all of an adapter's base."""
+        with contextlib.ExitStack() as stack:
+            if self.is_fsdp_enabled and not _internal_call:
+                plugin = self.accelerator.state.fsdp_plugin
+                stack.enter_context(overridden(plugin, state_dict_type=StateDictType.FULL_STATE_DICT))
+            if self.accelerator.is_fsdp2 and isinstance(self.model, PeftModel):
+                stack.enter_context(overridden(self.accelerator, get_state_dict=adapter_state))
+            super().save_model(output_dir, _internal_call)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         folder = Path(output_dir or self.run_dir)

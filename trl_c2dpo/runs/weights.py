@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..errors import InputError, RunError
-from ..internals.zero3 import local_shard
+from ..internals.shards import local_shard, named_weights, whole_value
 from ..system import ranks
 from ..system.files import replacing
 from ..system.models import Model, trained_base_weights
@@ -41,6 +41,19 @@ def stop_unless(finite: bool, what: str) -> None:
             f"{what}, so training stopped; earlier checkpoints are untouched. Lower `learning_rate` or `c2_lambda`, "
             "or use bf16 or fp32 instead of fp16."
         )
+
+
+def adapter_state(model: PeftModel) -> dict[str, Tensor]:
+    """Whole, on rank 0: the weights that saving an adapter can need, which leaves out the base model's layers."""
+    weights, state = named_weights(model), {}
+    layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    embeddings = [weight for layer in layers for weight in layer.parameters()]
+    for name, weight in weights.items():
+        is_adapters = weight.requires_grad or not model.peft_config.keys().isdisjoint(name.split("."))
+        if is_adapters or any(weight is embedding for embedding in embeddings):
+            with whole_value(weight) as value:
+                state[name] = value.to("cpu", copy=True) if ranks.rank() == 0 else value.new_empty(0)
+    return state
 
 
 def save_trained_base_weights(model: PeftModel, state_dict: Mapping[str, Tensor] | None, folder: Path) -> None:

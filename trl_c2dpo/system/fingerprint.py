@@ -1,6 +1,6 @@
 """Naming a model by its content. Run identities and every cache take their keys from here.
 
-Under ZeRO-3, every rank must make the same calls.
+Under ZeRO-3 and FSDP2, every rank must make the same calls.
 """
 
 import functools
@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
 from ..internals.forward import attention_name, forward_hooks
-from ..internals.zero3 import gather_zero3_params
+from ..internals.fsdp import own_class
+from ..internals.shards import named_weights, whole_value
 from .models import Model, is_dropout
 
 # Code from these is named by its version. What any other code does to a model's output cannot be known.
@@ -33,8 +34,8 @@ CONFIG_WITHOUT_EFFECT = frozenset(
 )
 # Attributes of a module that loading, wrapping or a forward pass sets, and that leave its output as it is.
 ATTRIBUTES_WITHOUT_EFFECT = frozenset(
-    "compute_type_is_set generation_config gradient_checkpointing hf_device_map model_tags name_or_path peft_config "  # noqa: SIM905
-    "support_avx512bf16_for_cpu training".split()
+    "compute_type_is_set generate generation_config gradient_checkpointing hf_device_map model_tags name_or_path "  # noqa: SIM905
+    "peft_config support_avx512bf16_for_cpu training".split()
 )
 
 
@@ -48,13 +49,13 @@ def weights_fingerprint(model: nn.Module, adapters_off: Collection[str] = ()) ->
     quantized = (layer for layer in model.modules() if hasattr(layer, "quant_storage"))
     used_as = {id(layer.bias): vars(layer)["compute_dtype"] for layer in quantized}
     digests = []
-    for name, tensor in model.named_parameters():
+    for name, tensor in named_weights(model).items():
         if set(adapters_off).isdisjoint(name.split(".")):
             # The same base model has the same names under any adapter.
             name = name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", "")
             scales = getattr(getattr(tensor, "quant_state", None), "absmax", None)
-            with gather_zero3_params([tensor]):
-                value = tensor.data.to(used_as.get(id(tensor)) or tensor.dtype)
+            with whole_value(tensor) as whole:
+                value = whole.to(used_as.get(id(tensor)) or tensor.dtype)
                 digests.append((name, tensor_digest(value), None if scales is None else tensor_digest(scales)))
     return hash_of(sorted(digests))
 
@@ -69,7 +70,7 @@ def output_fingerprint(model: Model, weights: str, adapters_off: Collection[str]
     first_use: dict[int, str] = {}  # shows which weights are tied, and which layers are repeated
     try:
         modules = dict(_modules(base, "", see_adapters=bool(adapters_on)))
-        code = sorted(map(_describe_class, {type(module) for module in modules.values()}))
+        code = sorted(map(_describe_class, set(map(own_class, modules.values()))))
         layout = {
             name: [_describe_module(module), [first_use.setdefault(id(p), name) for p in module.parameters(False)]]
             for name, module in modules.items()
@@ -140,7 +141,7 @@ def _describe_module(module: nn.Module) -> list[object]:
     if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
         attributes["adapters"] = [module.disable_adapters, module.active_adapters]
     buffers = {name: tensor_digest(buffer) for name, buffer in module.named_buffers(recurse=False)}
-    return [type(module).__qualname__, attributes, buffers]
+    return [own_class(module).__qualname__, attributes, buffers]
 
 
 def _describe(value: object) -> object:

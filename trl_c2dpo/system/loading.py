@@ -63,21 +63,29 @@ def inference_options(flags: LoadingFlags, revision: str | None) -> dict[str, ob
     given: dict[str, object] = {name: value for name, value in options.items() if value}
     if quantization := get_quantization_config(settings):
         given |= {"quantization_config": quantization, "device_map": {"": device()}}
-    return given | {"trust_remote_code": flags.trust_remote_code}
+    return given | reward_options(flags)
+
+
+def reward_options(flags: LoadingFlags) -> dict[str, object]:
+    """Those that hold for a reward model too. It keeps its own precision, which its scores depend on."""
+    return {"trust_remote_code": flags.trust_remote_code} | (
+        {"device_map": flags.device_map} if flags.device_map else {}
+    )
 
 
 def load_policy(source: str | os.PathLike[str], given: Options | None = None) -> tuple[Model, ProcessingClass]:
     """A language model or an adapter of one, for inference on this rank's device."""
-    with _for_inference(source, "a language model") as (name, defaults):
-        options = {**defaults, **(given or {})}
+    with _for_inference(source, "a language model", given) as (name, options):
         model = load_language_model(name, options)
         processing_class = load_processing_class(name, options)
     return (model.to(device()) if is_movable(model) else model).eval(), processing_class
 
 
-def load_classifier(source: str | os.PathLike[str]) -> tuple[Model, PreTrainedTokenizerBase]:
-    """A sequence classifier or an adapter of one, for inference, on the CPU."""
-    with _for_inference(source, "a reward model") as (name, options):
+def load_classifier(
+    source: str | os.PathLike[str], given: Options | None = None
+) -> tuple[Model, PreTrainedTokenizerBase]:
+    """A sequence classifier or an adapter of one, for inference. Without a `device_map`, it is on the CPU."""
+    with _for_inference(source, "a reward model", given) as (name, options):
         model: Model
         if is_adapter(name, options):
             model = _load_adapter(name, options, [AutoModelForSequenceClassification], trainable=False)
@@ -97,7 +105,7 @@ def training_options(
         if "quantization_config" in options:
             raise InputError("Quantization is set twice: also as `quantization_config` in `model_init_kwargs`.")
         options["quantization_config"] = quantization
-    if args.distributed_state.distributed_type in ("MULTI_GPU", "DEEPSPEED"):
+    if args.distributed_state.distributed_type in ("MULTI_GPU", "DEEPSPEED") or args.fsdp:
         options["device_map"] = None  # each rank has one device
     return options
 
@@ -193,9 +201,9 @@ def explaining_failure(source: str | os.PathLike[str], role: str) -> Iterator[st
 
 
 @contextlib.contextmanager
-def _for_inference(source: str | os.PathLike[str], role: str) -> Iterator[tuple[str, Options]]:
+def _for_inference(source: str | os.PathLike[str], role: str, given: Options | None) -> Iterator[tuple[str, Options]]:
     with explaining_failure(source, role) as name, unpartitioned(), torch.random.fork_rng(devices=[]):
-        yield name, {"dtype": _inference_dtype(), "device_map": None}
+        yield name, {"dtype": _inference_dtype(), "device_map": None, **(given or {})}
 
 
 def _inference_dtype() -> str:

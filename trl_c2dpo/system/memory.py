@@ -14,11 +14,13 @@ def spare_memory(model: nn.Module, shards: int = 1) -> float:
     """What is left on the model's device once its gradients and optimizer states exist, split between `shards`."""
     trainable = sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters() if p.requires_grad)
     devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "mps", "meta")}
-    free = min(map(_free_on_accelerator, devices)) if devices else _free_on_host()
+    free = min(map(free_memory, devices or [torch.device("cpu")]))
     return max(free - BYTES_PER_TRAINED_WEIGHT * trainable / shards, 0)
 
 
-def _free_on_accelerator(device: torch.device) -> float:
+def free_memory(device: torch.device) -> float:
+    if device.type in ("cpu", "mps"):
+        return _free_on_host()
     cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
     return torch.accelerator.get_memory_info(device)[0] + cached
 

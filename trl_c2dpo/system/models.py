@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import cast
 
 import torch
-from accelerate import PartialState
+from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -18,7 +18,8 @@ from transformers import (
     ProcessorMixin,
 )
 
-from ..internals.zero3 import gather_zero3_params
+from ..internals.fsdp import unwrapped_name
+from ..internals.shards import whole_value
 
 Model = PreTrainedModel | PeftModel
 ProcessingClass = PreTrainedTokenizerBase | ProcessorMixin
@@ -77,13 +78,18 @@ def inference(model: Model) -> Iterator[None]:
             module.training = training
 
 
+def training_precision(accelerator: Accelerator) -> contextlib.AbstractContextManager[object]:
+    """The autocast that the policy trains under. FSDP2 casts the weights instead."""
+    return contextlib.nullcontext() if accelerator.is_fsdp2 else accelerator.autocast()
+
+
 def is_dropout(name: str, value: object) -> bool:
     return isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "layerdrop")))
 
 
 def trained_base_weights(model: PeftModel) -> list[str]:
     """The names of the parameters that train although they are no part of an adapter."""
-    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    trained = (unwrapped_name(name) for name, parameter in model.named_parameters() if parameter.requires_grad)
     return [name for name in trained if model.peft_config.keys().isdisjoint(name.split("."))]
 
 
@@ -98,7 +104,11 @@ def adapters_are_new(model: PeftModel) -> bool:
     for layer in model.modules():
         if isinstance(layer, BaseTunerLayer):
             factors = [factor for name, factor in layer.named_parameters() if active.intersection(name.split("."))]
-            with gather_zero3_params(factors):
-                if factors and all(factor.any() for factor in factors):
-                    return False
+            if factors and all(map(_is_nonzero, factors)):
+                return False
     return True
+
+
+def _is_nonzero(weight: torch.Tensor) -> bool:
+    with whole_value(weight) as value:
+        return bool(value.any())

@@ -31,6 +31,6 @@ def main(argv: list[str]) -> int:
     from .plan import read_plan
     from .running import run_sweep
 
-    plan = read_plan(flags, config, given.grid or in_file)
+    plan = read_plan(flags, config, given.grid, in_file)
     launch("sweep", argv, plan.values)
     return run_sweep(plan)

@@ -16,6 +16,7 @@ from ...config import C2DPOConfig, check
 from ...errors import InputError
 from ...evaluation.config import EvaluationConfig
 from ...runs.resolved_config import plain
+from ...system.chat_template import is_template_file
 from ...system.fingerprint import hash_of
 from ..parser import build
 from ..training_command import TrainingParser, read_values
@@ -24,6 +25,7 @@ Grid = dict[str, list[object]]
 
 # The runs of a sweep are compared on one data set and against one model.
 SHARED_KEYS = re.compile(r"output_dir|model_name_or_path|model_revision|datasets|dataset_.*|test_split_size")
+SET_BY_THE_SWEEP = ("model", "model_url", "dataset_split")
 # These would send every run to one place.
 REFUSED_KEYS = ("push_to_hub", "resume_from_checkpoint")
 
@@ -51,11 +53,11 @@ class Plan:
         return dataclasses.replace(self.evaluation, model=str(folder), output_dir=folder / "eval")
 
 
-def read_plan(flags: list[str], config: Mapping[str, object], grid: object) -> Plan:
+def read_plan(flags: list[str], config: Mapping[str, object], grid: object, in_file: object = None) -> Plan:
     """Checks every run's settings, so that none fails hours in."""
     parser = TrainingParser("sweep", C2DPOConfig)
     trained = set(parser.actions)
-    own = [x for x in dataclasses.fields(EvaluationConfig) if x.name not in (*trained, "model", "dataset_split")]
+    own = [x for x in dataclasses.fields(EvaluationConfig) if x.name not in (*trained, *SET_BY_THE_SWEEP)]
     for field in own:
         parser.add_field(field)
     parser.add_argument("--dataset_split", help="another name for --dataset_test_split")
@@ -64,7 +66,11 @@ def read_plan(flags: list[str], config: Mapping[str, object], grid: object) -> P
     values["dataset_test_split"] = given["dataset_split"] or values["dataset_test_split"]
 
     penalty = cast(float, values["c2_lambda"]) or C2DPOConfig.c2_lambda
-    axes: Grid = read_grid(grid) if grid else {"c2_lambda": [0, penalty, float(f"{10 * penalty:.12g}")]}
+    axes = read_grid(grid or {})
+    # Seeds repeat a grid, and do not replace it.
+    for default in (in_file or {}, {"c2_lambda": [0, penalty, float(f"{10 * penalty:.12g}")]}):
+        if axes.keys() <= {"seed"}:
+            axes = read_grid(default) | axes
     typed = {key: _typed(key, options, set(given) - trained) for key, options in axes.items()}
     points = [dict(zip(typed, choice, strict=True)) for choice in itertools.product(*typed.values())]
     for point in points:
@@ -131,6 +137,7 @@ def _evaluation(values: Mapping[str, object], chosen: Mapping[str, object]) -> E
     """The models are loaded and the data is read as in training."""
     settings, start = plain(values), str(values["model_name_or_path"])
     columns, loading = settings["dataset_columns"], cast(dict[str, object], settings["model_init_kwargs"] or {})
+    template = str(values["chat_template_path"] or "")
     revision = loading.get("revision") or values["model_revision"]
     return build(
         EvaluationConfig,
@@ -141,6 +148,7 @@ def _evaluation(values: Mapping[str, object], chosen: Mapping[str, object]) -> E
             "model_revision": None,
             "baseline": start,
             "baseline_revision": None if chosen.get("baseline") else revision,
+            "baseline_chat_template": template if is_template_file(template) and not chosen.get("baseline") else None,
             "dtype": None if values["dtype"] == "float32" else values["dtype"],
             "attn_implementation": None,
             "dataset_name": values["dataset_name"] or "a mixture",

@@ -57,7 +57,10 @@ def run_sweep(plan: Plan) -> int:
             _say(f"Evaluating on {len(inputs.prompts):,} held-out prompts.")
             for point in plan.points:
                 if name_of(point) not in failures:
-                    Evaluator(plan.evaluation_of(point), inputs.prompts, plan.output_dir / "cache").run()
+                    try:
+                        Evaluator(plan.evaluation_of(point), inputs.prompts, plan.output_dir / "cache").run()
+                    except RunError as error:  # on every rank
+                        failures[name_of(point)] = str(error)
             _say(ranks.on_main(lambda: write_results(plan, failures)))
     return 1 if failures else 0
 
@@ -67,9 +70,10 @@ def _check_evaluation(inputs: Inputs) -> None:
     config, row = dataclasses.replace(inputs.plan.evaluation, checkpoints=False), inputs.prompts[0]
     gold = Evaluator(config, inputs.prompts, config.output_dir / "cache").gold
     options = loading.inference_options(config, config.baseline_revision)
-    positions_of(str(config.baseline), options)
+    if not config.baseline_url:
+        positions_of(str(config.baseline), options)
     if gold and gold.reward.function and row.get("chosen"):
-        with loading.explaining_failure(str(config.baseline), "a language model") as name:
+        with loading.explaining_failure(config.model, "a language model") as name:
             processing_class = loading.load_processing_class(name, options)
         rollout.score(gold.reward, [row], [[Exchange(row["prompt"], row["chosen"])]], processing_class)
 

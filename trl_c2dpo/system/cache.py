@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from ..errors import InputError
-from ..system.files import read_json, write_json
+from .files import read_json, write_json
 
 
 class Cache:
