@@ -14,7 +14,7 @@ OPTIONS = {
     "fDPO + C2": [{"filter": True, **option} for option in LAMBDAS],
 }
 METHODS = {"capitals": list(OPTIONS)[:4], "reviews": list(OPTIONS)}
-# The README's command, which is not tuned: Zephyr's beta and lambda.
+# Zephyr's beta and lambda, as in the README's command. At this beta, DPO goes furthest.
 UNTUNED = {
     "DPO, untuned": {"learning_rate": 2e-5, "beta": 0.01, "c2_lambda": 0},
     "C2, untuned": {"learning_rate": 2e-5, "beta": 0.01, "c2_lambda": 2e-4},
