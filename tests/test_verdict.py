@@ -170,6 +170,7 @@ def test_first_epoch_pairs_are_those_before_their_update_whatever_is_logged_and_
     assert sorted(pair["chosen"] for pair in found) == pytest.approx(sorted(expected), abs=1e-3)
     assert "up to step 4 of 8" in verdict(tmp_path / "whole").splitlines()[1]
     training.killed(trainer(tmp_path / "cut"), 6)
+    assert verdict(tmp_path / "cut").startswith("On unseen first-epoch pairs")
     trainer(tmp_path / "cut").train(resume_from_checkpoint=True)
     assert measured(tmp_path / "cut")["first_epoch"] == found
 

@@ -39,7 +39,7 @@ from .data.sources import Data
 from .errors import InputError
 from .evaluation.displacement import FirstEpoch, measure_displacement, unseen_rows, write_displacement
 from .evaluation.tracking import Tracker
-from .evaluation.trained_prompts import prompt_keys, write_trained_prompts
+from .evaluation.trained_prompts import record_trained_prompts
 from .filtering.callback import FilteredDPOCallback, find_filter
 from .filtering.decide import Filter
 from .filtering.epochs import FilteredEpochs, RunLength
@@ -438,13 +438,11 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
     def start_run(self, checkpoint: Path | None) -> None:
         record = checkpoints.read_record(checkpoint) if checkpoint else None
         self.first_epoch = FirstEpoch(cast(list[FirstSight], record.get("first_epoch", [])) if record else ())
-        if checkpoint:
-            if self.frozen_reference.restore(checkpoint, record, self.is_later_state) and self.precompute_ref_logps:
-                self.precompute_reference()
-        if self.args.should_save and (self.args.write_report or self.gold_tracker or self.command_settings):
-            self.trained_prompts = prompt_keys(self.train_dataset)
-            if self.trained_prompts:
-                write_trained_prompts(self.run_dir, self.trained_prompts)
+        was_replaced = checkpoint and self.frozen_reference.restore(checkpoint, record, self.is_later_state)
+        if was_replaced and self.precompute_ref_logps:
+            self.precompute_reference()
+        if self.args.should_save:
+            self.trained_prompts = record_trained_prompts(self.run_dir, self.train_dataset)
         self.require_memory_for_rewards(reserved=0)
         if self.filtered_epochs:
             self.filtered_epochs.start(checkpoint, None if checkpoint else self.unseen_pairs())
@@ -458,10 +456,6 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         """`reserved` bytes of the free memory will be taken by the time that a reward model scores."""
         for user in filter(None, (find_filter(self.callback_handler.callbacks), self.gold_tracker)):
             user.reward.require_memory(min(ranks.gather(free_memory(self.args.device))) - reserved)
-
-    @property
-    def shards(self) -> int:
-        return self.args.world_size if is_sharded(self.model) else 1
 
     def _prepare_for_training(self, *arguments: object, **options: object) -> object:
         prepared = super()._prepare_for_training(*arguments, **options)
@@ -591,7 +585,8 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
         longest = math.ceil(min(longest, args.max_length or longest) / multiple) * multiple
         limit = most_tokens(args.device, self.has_engine) if is_regrouped else None
         worst, given = worst_extent(longest, completions, self._train_batch_size, limit), args.activation_memory_gb
-        memory = spare_memory(self.model, self.shards) if given is None else given * 1e9
+        shards = args.world_size if is_sharded(self.model) else 1
+        memory = spare_memory(self.model, shards) if given is None else given * 1e9
         return Recomputation(self.policy_pass.layers, worst, memory, is_all_spare=given is None)
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | int | None = None) -> Tensor:

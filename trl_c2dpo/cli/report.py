@@ -42,7 +42,7 @@ def main(argv: list[str]) -> None:
 
     write_page(sources := read_sources(config.runs), path)
     for findings in sources.findings:
-        print(f"{findings.run.folder}: {describe_run(findings)}")
+        print(f"{findings.run.folder}: {describe_run(findings, with_next_step=not sources.rankings)}")
     for ranking in sources.rankings:
         print(f"\n{describe_ranking(ranking)}\n")
     if not sources.rankings and len({one.results["model"] for one in sources.evaluations}) > 1:

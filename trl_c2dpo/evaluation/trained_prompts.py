@@ -1,7 +1,6 @@
 """`trained_prompts.json`: a hash of each prompt that a run trained on, so that none passes for held out later."""
 
 import json
-from collections.abc import Collection
 from pathlib import Path
 
 from datasets import Dataset
@@ -25,11 +24,16 @@ def prompt_keys(dataset: object) -> set[str]:
         return set()
     wanted = ("prompt" if "prompt" in dataset.column_names else "prompt_ids", "tools", "chat_template_kwargs")
     names = [name for name in wanted if name in dataset.column_names]
-    return set(map(prompt_key, dataset.with_format(None).select_columns(names))) if names else set()
+    batches = dataset.with_format(None).select_columns(names).iter(1024) if names else ()
+    return {prompt_key(dict(zip(x, row, strict=True))) for x in batches for row in zip(*x.values(), strict=True)}
 
 
-def write_trained_prompts(run: Path, keys: Collection[str]) -> None:
-    write_json(run / FILE, {"keys": sorted(keys)}, VERSION)
+def record_trained_prompts(run: Path, dataset: object) -> set[str]:
+    if keys := prompt_keys(dataset):
+        write_json(run / FILE, {"keys": sorted(keys)}, VERSION)
+    else:
+        (run / FILE).unlink(missing_ok=True)
+    return keys
 
 
 def read_trained_prompts(model: Path) -> set[str]:

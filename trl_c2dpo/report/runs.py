@@ -11,7 +11,7 @@ from typing import TypedDict, cast
 
 import yaml
 
-from ..runs.checkpoints import find_all, step_of
+from ..runs.checkpoints import find_all, read_record, step_of
 from ..system.files import read_json
 
 logger = logging.getLogger(__name__)
@@ -152,3 +152,5 @@ def _read_state(run: Run) -> None:
                 state = json.loads((folder / "trainer_state.json").read_bytes())
                 run.from_checkpoint = state["global_step"] < state.get("max_steps", 0) and folder != run.folder
                 run.state = state
+                if run.from_checkpoint and (record := read_record(folder)):
+                    run.first_epoch = cast(list[FirstSight], record.get("first_epoch", []))

@@ -11,12 +11,12 @@ from .samples import evaluated_samples
 QUOTED_CHARACTERS = 80
 
 
-def describe_run(findings: Findings) -> str:
+def describe_run(findings: Findings, with_next_step: bool = True) -> str:
     lines = [findings.headline, *(f"  {line}" for line in (*findings.movements, *findings.notes))]
     if findings.run.step:
         lines.append(findings.quality.sentence)
     lines += [f"  Warning. {warning}" for warning in findings.warnings]
-    if step := findings.next_step:
+    if with_next_step and (step := findings.next_step):
         lines += [f"  {step[0]}:", f"    {step[1]}"]
     return "\n".join(lines)
 
