@@ -17,7 +17,7 @@ from peft import LoraConfig, get_peft_model
 from training import KillAt, Killed, ours
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from trl_c2dpo.errors import RunError
+from trl_c2dpo.errors import InputError, RunError
 from trl_c2dpo.generation.shared_policy import Lockstep
 from trl_c2dpo.internals.shards import local_shard, named_weights, whole_value
 from trl_c2dpo.internals.zero3 import gather_zero3_params
@@ -78,6 +78,7 @@ def scenarios(folder):
         "another precomputed": {"model": str(folder / "other"), "precompute_ref_log_probs": True},
         "in memory": {"model": changed_in_memory},
         "unfrozen": {"model": with_unfrozen_norms},
+        "trained head": {"model": model, "trainer": {"peft_config": LoraConfig(r=4, modules_to_save=["lm_head"])}},
         "lists": {"model": model, "rows": lists, "loss_type": "plackett_luce"},
         "synced": {"model": model, "sync_ref_model": True, "ref_model_sync_steps": 1, **SAVING},
         "filtered": {"model": model, "filter": drop_four, **SAVING},
@@ -132,6 +133,15 @@ def fsdp2_only(run, folder, uneven, results):
     lora = {"trainer": {"peft_config": LoraConfig(r=4, target_modules="all-linear")}}
     wrapped = {"fsdp_config": {"activation_checkpointing": True}, "activation_checkpointing": False}
     sharded = {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}, "sync_ref_model": True}
+    run("multimodal", {"model": str(folder / "multimodal"), "max_steps": 1})
+    run("early optimizer", {"model": uneven["model"]}, before=lambda trainer: trainer.create_optimizer())
+    try:
+        run(
+            "each matrix",
+            {"model": uneven["model"], "fsdp_config": {"transformer_layer_cls_to_wrap": ["Linear"]}},
+        )
+    except InputError as error:
+        results["each matrix"] = str(error)
     run("wrapped", {"model": uneven["model"], **wrapped})
     unused = {"model": str(folder / "multimodal"), "filter": by_text, "fsdp_config": sharded["fsdp_config"], **SHARDS}
     resumed = {"sharded state": sharded | {"ref_model_sync_steps": 1}, "adamw lora": lora, "unused tower": unused}
@@ -158,9 +168,10 @@ def main(backend, folder):
     ours(str(folder / "model"), **placement)  # starts the process group
     results = {}
 
-    def run(name, spec, resume=None, stop=None):
+    def run(name, spec, resume=None, stop=None, before=lambda trainer: None):
         trainer = build(folder / backend / name, **copy.deepcopy(placement) | spec)
         trainer.add_callback(KillAt(stop))
+        before(trainer)
         try:
             trainer.train(resume_from_checkpoint=resume)
         except Killed:

@@ -116,6 +116,8 @@ def test_sampling_from_the_shards_gives_the_same_samples(sharded, folder, kind):
     ("name", "model", "more"),
     [
         ("wrapped", "model", {}),
+        ("early optimizer", "model", {}),
+        ("multimodal", "multimodal", {"max_steps": 1}),
         ("loaded once", "tied", {}),
         ("lora loaded once", "model", {"trainer": {"peft_config": LoraConfig(r=4, target_modules="all-linear")}}),
     ],
@@ -124,7 +126,11 @@ def test_fsdp2s_own_options_change_nothing(fsdp2, folder, tmp_path, name, model,
     trainer = scenarios.build(tmp_path, str(folder / model), **more)
     trainer.train()
     torch.testing.assert_close(fsdp2[name]["weights"], scenarios.outcome(trainer)["weights"], atol=5e-6, rtol=1e-4)
-    assert fsdp2[name]["forward"] == {"packs": True, "regroups": True}
+    assert fsdp2[name]["forward"] == {"packs": name != "multimodal", "regroups": True}
+
+
+def test_a_wrapping_that_would_train_the_head_on_one_ranks_gradient_is_refused(fsdp2):
+    assert "wrapped the output layer by itself" in fsdp2["each matrix"]
 
 
 @pytest.mark.parametrize("name", ["sharded state", "adamw lora", "unused tower"])

@@ -104,12 +104,21 @@ def test_two_tasks_train_one_model(tmp_path, model_dir):
     torch.testing.assert_close(*(load_file(tmp_path / f"{name}/model.safetensors") for name in ("one", "two")))
 
 
-@pytest.mark.parametrize(("code", "requeues"), [(143, True), (1, False), (0, False)])
-def test_the_batch_script_requeues_only_a_run_that_was_stopped(tmp_path, code, requeues):
-    for name, body in (("srun", f'echo "srun $@"; exit {code}'), ("scontrol", 'echo "scontrol $@"')):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+@pytest.mark.parametrize(
+    ("srun", "preempted", "code", "requeues"),
+    [
+        ("exit 0", "None", 0, False),
+        ("exit 1", "None", 1, False),
+        ("exit 1", "2027-01-04T10:00:00", 1, True),
+        ("kill -USR1 $PPID; until [ -e signalled ]; do /bin/sleep 0.01; done; exit 1", "None", 1, True),
+    ],
+)
+def test_the_batch_script_requeues_only_a_run_that_was_stopped(tmp_path, srun, preempted, code, requeues):
+    programs = {"srun": srun, "scontrol": f"echo PreemptTime={preempted}", "scancel": "touch signalled"}
+    for name, body in (programs | {"sleep": "kill $PPID"}).items():
+        (tmp_path / name).write_text(f'#!/bin/sh\necho "{name} $@" >> calls\n{body}\n')
         (tmp_path / name).chmod(0o755)
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "77"}
-    done = subprocess.run(["bash", SBATCH, "--config", "x"], env=environment, capture_output=True, text=True)
-    assert "trl-c2dpo train --config x" in done.stdout and done.returncode == code
-    assert ("scontrol requeue 77" in done.stdout) == requeues
+    assert subprocess.run(["bash", SBATCH, "--config", "x"], env=environment, cwd=tmp_path).returncode == code
+    calls = (tmp_path / "calls").read_text()
+    assert "trl-c2dpo train --config x" in calls and calls.count("scontrol requeue 77") == requeues

@@ -4,6 +4,7 @@ FSDP2 leaves some weights gathered after a forward pass, and has no public way t
 """
 
 import contextlib
+import os
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import cast
@@ -11,12 +12,13 @@ from typing import cast
 import torch
 import transformers.trainer
 from accelerate import Accelerator
-from accelerate.utils import fsdp2_apply_ac, fsdp2_prepare_model
+from accelerate.utils import fsdp2_apply_ac, fsdp2_prepare_model, parse_flag_from_env, patch_environment
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim.lr_scheduler import LRScheduler
+from transformers import TrainingArguments
 
 from . import overridden
 
@@ -25,15 +27,54 @@ def fsdp_units(model: nn.Module) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
-def shard(model: nn.Module, accelerator: Accelerator) -> None:
-    """What `accelerator.prepare` does to a model, in place. It then leaves the model as it is."""
-    if not fsdp_units(model):
-        plugin = accelerator.state.fsdp_plugin
-        plugin.set_auto_wrap_policy(model)
-        if plugin.activation_checkpointing:
-            fsdp2_apply_ac(accelerator, model)
-            plugin.activation_checkpointing = False  # older releases of accelerate would wrap each layer again
+def is_requested(args: TrainingArguments) -> bool:
+    """By the arguments, or by the config of `accelerate launch`."""
+    return bool(args.fsdp) or parse_flag_from_env("ACCELERATE_USE_FSDP")
+
+
+@contextlib.contextmanager
+def loading_on_first_rank() -> Iterator[None]:
+    """Have `cpu_ram_efficient_loading`, if it is on, leave the weights to the one rank that hands them out.
+
+    transformers waits for a variable that the Trainer sets only later. It also reads them on each node's first rank,
+    which under `srun --gpus-per-task` is every rank.
+    """
+    with patch_environment(ACCELERATE_USE_FSDP="true", LOCAL_RANK=os.environ.get("RANK", "0")):
+        yield
+
+
+def shard(model: nn.Module, accelerator: Accelerator, optimizer: torch.optim.Optimizer | None) -> None:
+    """What `accelerator.prepare` does to a model and its optimizer, in place. It then leaves the model as it is."""
+    if fsdp_units(model):
+        return
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    groups = [
+        (group, [names[id(x)] for x in group["params"]]) for group in (optimizer.param_groups if optimizer else ())
+    ]
+    plugin = accelerator.state.fsdp_plugin
+    plugin.set_auto_wrap_policy(model)
+    if plugin.activation_checkpointing:
+        fsdp2_apply_ac(accelerator, model)
+        plugin.activation_checkpointing = False  # older releases of accelerate would wrap each layer again
+    # Hidden from accelerate, the output layer stays in the root's unit. See `has_unreduced_head`.
+    with overridden(model, get_output_embeddings=lambda: None) if _own_head(model) else contextlib.nullcontext():
         fsdp2_prepare_model(accelerator, model)
+    shards = {unwrapped_name(name): weight for name, weight in model.named_parameters()}
+    for group, own in groups:
+        group["params"] = [shards[name] for name in own]
+
+
+def has_unreduced_head(model: nn.Module) -> bool:
+    """TRL reads the output layer's weight and never calls it. As a unit alone, it gets one rank's gradient."""
+    head = _own_head(model)
+    units = [unit for unit in fsdp_units(head) if len(unit._get_fsdp_state()._modules) == 1] if head else []
+    return any(weight.requires_grad for unit in units for weight in cast(nn.Module, unit).parameters())
+
+
+def _own_head(model: nn.Module) -> nn.Module | None:
+    """The output layer, unless it shares the embeddings' weight."""
+    head, embeddings = (getattr(model, f"get_{side}_embeddings")() for side in ("output", "input"))
+    return None if head is None or getattr(head, "weight", None) is getattr(embeddings, "weight", None) else head
 
 
 def complete_state(optimizer: torch.optim.Optimizer) -> None:

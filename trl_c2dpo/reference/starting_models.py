@@ -1,6 +1,6 @@
 """From the trainer's arguments to the policy and the reference that a run starts with."""
 
-import os
+import contextlib
 from typing import TypedDict, cast
 
 from peft import PeftConfig
@@ -9,6 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from trl import DPOConfig
 
 from ..errors import InputError
+from ..internals import fsdp
 from ..system.chat_template import clone_template, is_template_file, read_template
 from ..system.loading import explaining_failure, load_language_model, load_processing_class, training_options
 from ..system.models import Model, ProcessingClass
@@ -40,10 +41,10 @@ def starting_models(
     if quantization_config and not isinstance(model, str):
         raise InputError("`quantization_config` applies as a model loads. Pass the model's name, or leave it out.")
     options = training_options(args, quantization_config)
-    if args.fsdp:  # `cpu_ram_efficient_loading` waits for this, which the Trainer sets only after the models load
-        os.environ["ACCELERATE_USE_FSDP"] = "true"
+    is_shared_out = fsdp.is_requested(args) and "quantization_config" not in options
+    loading = fsdp.loading_on_first_rank if is_shared_out else contextlib.nullcontext
     if isinstance(model, str):
-        with explaining_failure(model, "a language model") as name:
+        with explaining_failure(model, "a language model") as name, loading():
             policy = load_language_model(name, options, trainable=True)
         if peft_config:  # so that the adapter is later loaded on the same base
             peft_config.revision = peft_config.revision or cast(str | None, options.get("revision"))
@@ -62,5 +63,6 @@ def starting_models(
             raise InputError(f"The template of `{template}` needs tokens that `ref_model` lacks. Leave that out.")
 
     if ref_model is None and not is_own_reference(policy, peft_config):
-        ref_model = load_language_model(name, options) if is_as_saved else copy_of(policy)
+        with loading():
+            ref_model = load_language_model(name, options) if is_as_saved else copy_of(policy)
     return {"model": policy, "ref_model": ref_model, "processing_class": processing_class, "peft_config": peft_config}

@@ -1,6 +1,7 @@
 """Refusing, before it starts, a run whose checkpoints will not fit on the disk."""
 
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from peft import PeftModel
 from transformers import TrainingArguments
 
 from ..errors import InputError
+from ..internals import fsdp
 from ..system.models import Model
 from . import checkpoints
 
@@ -31,7 +33,8 @@ def require_room(args: TrainingArguments, model: Model, rows: int | None, saves_
     reference = weights if saves_reference and not args.save_only_model else 0
     # Checkpoints share one copy of a fixed reference.
     each, shared = (reference, 0) if getattr(args, "sync_ref_model", False) else (0, reference)
-    if args.fsdp and not args.save_only_model and "SHARDED" not in str(args.fsdp_config):
+    is_sharded_state = "SHARDED" in f"{args.fsdp_config} {os.environ.get('FSDP_STATE_DICT_TYPE')}"
+    if fsdp.is_requested(args) and not args.save_only_model and not is_sharded_state:
         each += weights  # once in FSDP's own file, and once as a model
     each += weights + (0 if args.save_only_model else optimizer)
     saves = count_saves(args, rows)
@@ -59,10 +62,10 @@ def optimizer_memory(model: Model, args: TrainingArguments) -> float:
     plugin = args.deepspeed_plugin
     if plugin and plugin.get_value("zero_optimization.offload_optimizer.device", "none") != "none":
         return 0
-    if args.fsdp and any(parameter.device.type != args.device.type for parameter in model.parameters()):
+    if fsdp.is_requested(args) and any(parameter.device.type != args.device.type for parameter in model.parameters()):
         return 0  # offloaded
     count = sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters() if p.requires_grad)
-    shards = args.world_size if args.fsdp or (plugin and plugin.zero_stage) else 1
+    shards = args.world_size if fsdp.is_requested(args) or (plugin and plugin.zero_stage) else 1
     return count * optimizer_states(args) * (1 if "bit" in str(args.optim).lower() else 4) / shards
 
 
@@ -73,7 +76,7 @@ def checkpoint_bytes(args: TrainingArguments, model: Model) -> tuple[int, int]:
     for parameter in model.parameters():
         count = getattr(parameter, "ds_numel", parameter.numel())
         size = 2 if uses_deepspeed and (args.bf16 or args.fp16) else parameter.element_size()
-        if args.fsdp and parameter.requires_grad and (args.bf16 or args.fp16):
+        if fsdp.is_requested(args) and parameter.requires_grad and (args.bf16 or args.fp16):
             size = 4  # its master weights
         if parameter.requires_grad or not isinstance(model, PeftModel):
             weights += count * size

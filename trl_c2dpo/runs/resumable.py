@@ -121,7 +121,12 @@ class ResumableTrainer(Trainer):
     def shard_policy(self) -> None:
         """FSDP2 would do so after the run is identified. Until then, only rank 0 may hold the weights."""
         if self.accelerator.is_fsdp2:
-            fsdp.shard(self.model, self.accelerator)
+            fsdp.shard(self.model, self.accelerator, self.optimizer)
+            if fsdp.has_unreduced_head(self.model):
+                raise InputError(
+                    "FSDP2 has wrapped the output layer by itself, and TRL's loss would then not average its gradient "
+                    "over the ranks. Wrap the transformer's layers only, as the default `auto_wrap_policy` does."
+                )
 
     def take_folder(self, resume: str | bool | None) -> Path | None:
         output_dir, settings = self.run_dir, self.command_settings

@@ -27,6 +27,7 @@ from trl import DPOConfig, ModelConfig, RewardConfig, SFTConfig, get_quantizatio
 from trl.trainer.utils import create_model_from_path
 
 from ..errors import InputError
+from ..internals import fsdp
 from ..internals.zero3 import unpartitioned
 from .adapter_base import BASE_FILE, note_overrides, read_base
 from .loading_flags import LoadingFlags
@@ -105,7 +106,7 @@ def training_options(
         if "quantization_config" in options:
             raise InputError("Quantization is set twice: also as `quantization_config` in `model_init_kwargs`.")
         options["quantization_config"] = quantization
-    if args.distributed_state.distributed_type in ("MULTI_GPU", "DEEPSPEED") or args.fsdp:
+    if args.distributed_state.distributed_type in ("MULTI_GPU", "DEEPSPEED") or fsdp.is_requested(args):
         options["device_map"] = None  # each rank has one device
     return options
 
