@@ -142,6 +142,13 @@ def test_requests_are_concurrent_retried_and_resumed(server, served, capsys):
     assert evaluate(served) == 0 and saved >= 4 and len(server.requests) == 6 - saved
 
 
+def test_samples_are_drawn_anew_once_the_served_folder_holds_other_weights(server, served):
+    server.files["/v1/models"] = json.dumps({"data": [{"id": "big", "root": "weights"}]}).encode()
+    for seed, requests in ((0, 6), (0, 6), (1, 12)):
+        tiny.save("weights", seed=seed)
+        assert evaluate(served) == 0 and len(server.requests) == requests
+
+
 def test_nothing_goes_to_a_redirect_or_a_proxy(server, served, capsys, monkeypatch):
     with judge_server.serving() as other:
         for name in ("http_proxy", "HTTP_PROXY", "OPENAI_BASE_URL"):

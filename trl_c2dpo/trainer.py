@@ -454,8 +454,9 @@ class C2DPOTrainer(ResumableTrainer, DPOTrainer):
 
     def require_memory_for_rewards(self, reserved: float) -> None:
         """`reserved` bytes of the free memory will be taken by the time that a reward model scores."""
-        for user in filter(None, (find_filter(self.callback_handler.callbacks), self.gold_tracker)):
-            user.reward.require_memory(min(ranks.gather(free_memory(self.args.device))) - reserved)
+        for user in (find_filter(self.callback_handler.callbacks), self.gold_tracker):
+            if user:
+                user.reward.require_memory(min(ranks.gather(free_memory(self.args.device))) - reserved)
 
     def _prepare_for_training(self, *arguments: object, **options: object) -> object:
         prepared = super()._prepare_for_training(*arguments, **options)

@@ -4,12 +4,14 @@ import contextlib
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import cast
 
 from ..data.columns import Row
 from ..data.messages import REASONING_FIELDS, Message, Text
 from ..data.reasoning import in_standard_form, with_reasoning
 from ..errors import InputError, RunError, did_you_mean
+from ..system.adapter_base import sample_files
 from ..system.cache import Cache
 from ..system.files import Json
 from ..system.server import Server, is_rejection
@@ -36,8 +38,15 @@ class ServedModel:
         names = {str(x): card for card in cards for x in (card.get("id"), *cast(list[str], card.get("aliases") or ()))}
         if names and name not in names:  # llama.cpp would answer with whatever it has loaded
             raise InputError(f"{self.server.url} serves {', '.join(names)}, not `{name}`.{did_you_mean(name, names)}")
-        # Where the weights are, in vLLM and SGLang, and their size, in llama.cpp.
-        self.identity = [self.server.url, name, *map(names.get(name, {}).get, ("root", "meta"))]
+        # vLLM and SGLang say where the weights are, which this machine may see too, and llama.cpp gives their size.
+        root, sizes = map(names.get(name, {}).get, ("root", "meta"))
+        self.identity = [
+            self.server.url,
+            name,
+            root,
+            sizes,
+            sample_files(Path(str(root or name)).glob("*.safetensors")),
+        ]
 
     def draw(self, rows: Sequence[Row], seeds: Sequence[int], kwargs: Mapping[str, object] | None) -> list[Rollout]:
         settings = SamplingSettings.of(kwargs)
