@@ -17,6 +17,7 @@ from trl_c2dpo.pairs import building, making
 from trl_c2dpo.pairs.config import PairsConfig
 from trl_c2dpo.rewards import Reward
 from trl_c2dpo.rewards.scores import Score
+from trl_c2dpo.system.loading_flags import LoadingFlags
 
 
 def write(path, rows):
@@ -209,7 +210,8 @@ def test_the_seed_draws_the_pair_of_a_list(tmp_path):
 
 def test_unfinished_work_of_format_1_goes_on(tmp_path, argv, model_dir, gold, capsys):
     options = vars(parse_config("pairs", argv()[1:], PairsConfig))
-    settings = {name: value for name, value in options.items() if name not in ("output", "overwrite")}
+    not_recorded = ("output", "overwrite", *vars(LoadingFlags()))
+    settings = {name: value for name, value in options.items() if name not in not_recorded}
     rows = [{"prompt": x["prompt"], "chosen": x["chosen"], "source_row": i} for i, x in enumerate(tiny.pairs(24))]
     settings["the data"] = xxhash.xxh3_128_hexdigest(json.dumps(rows).encode())
     for name, folder in (("model_name_or_path", model_dir), ("reward_model", gold)):

@@ -177,7 +177,7 @@ def test_gptj_evaluates_on_a_slice(tmp_path, monkeypatch, on_the_hub):
         monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: loaded)
     else:
         flags += ["--dataset_name", str(hub_folder(tmp_path, **splits))]
-    train, held_out = settings.parse("train", flags, "trl_c2dpo:C2DPOConfig").datasets()
+    train, held_out, _ = settings.parse("train", flags, "trl_c2dpo:C2DPOConfig").datasets()
     assert (len(train), len(held_out)) == (20, 2000)
 
 
@@ -252,7 +252,7 @@ def test_quickstart(tmp_path, monkeypatch, capsys, model_dir, recipe):
     extra = ["--fdpo_reward_model", sentiment, *SHORT] if "fdpo" in recipe else []
     run("train", recipe, model_name_or_path=model_dir, num_train_epochs=1, extra=extra)
     assert_trained(tmp_path / "runs" / recipe, model_dir)
-    assert "Rejected:" in capsys.readouterr().out
+    assert "Trained pairs: mean log-ratio" in capsys.readouterr().out
 
 
 FSDP_CLI = Path(__file__).with_name("fsdp_cli.py")

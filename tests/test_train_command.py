@@ -117,7 +117,7 @@ def test_a_mixture_keeps_text_as_text_and_holds_out_the_same_rows(tmp_path):
     (tmp_path / "dates.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     mixture = [{"path": "json", "data_files": str(tmp_path / "dates.jsonl")}, {"path": str(tmp_path / "dates.jsonl")}]
     job = settings(tmp_path, yaml.safe_dump({"datasets": mixture, "test_split_size": 0.25, "eval_strategy": "epoch"}))
-    (train, held_out), (_, again) = job.datasets(), job.datasets()
+    (train, held_out, _), (_, again, _) = job.datasets(), job.datasets()
     assert len(train) == 30 and set(train["chosen"]) == {"1969-07-20"} and held_out[:] == again[:]
 
 
