@@ -20,11 +20,15 @@ class Estimate:
     @property
     def is_clear(self) -> bool:
         """Whether the interval leaves out zero."""
-        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+        return self.is_above_zero or self.is_below_zero
 
     @property
     def is_above_zero(self) -> bool:
         return self.interval is not None and self.interval[0] > 0
+
+    @property
+    def is_below_zero(self) -> bool:
+        return self.interval is not None and self.interval[1] < 0
 
     def __format__(self, form: str) -> str:
         if self.mean is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from datasets import Dataset
 
 from ..data.columns import Row
+from ..runs.checkpoints import run_of
 from ..system.files import read_json, write_json
 from ..system.fingerprint import hash_of
 
@@ -38,5 +39,5 @@ def record_trained_prompts(run: Path, dataset: object) -> set[str]:
 
 def read_trained_prompts(model: Path) -> set[str]:
     """Those of the run that `model` is the result or a checkpoint of. Empty if it left none."""
-    path = (model.parent if model.name.startswith("checkpoint-") else model) / FILE
+    path = run_of(model) / FILE
     return set(read_json(path, VERSION)["keys"]) if path.is_file() else set()

@@ -64,8 +64,8 @@ class Reference:
         model, options, backend = self.model, self.options, self.accelerator.distributed_type
         self.parameters = list(named_weights(model).values())
         # FSDP1, tensor parallelism and offloading hide the weights from us, so their reference runs as in TRL.
-        self.is_fsdp2 = self.accelerator.is_fsdp2
-        self.has_plain_weights = (backend != DistributedType.FSDP or self.is_fsdp2) and has_plain_weights(model)
+        is_fsdp1 = backend == DistributedType.FSDP and not self.accelerator.is_fsdp2
+        self.has_plain_weights = not is_fsdp1 and has_plain_weights(model)
         obstacles = obstacles_in(model, training=False)
         if not (self.has_plain_weights and options.may_use_buckets):
             obstacles = obstacles._replace(buckets="the model is sharded or compiled")
@@ -101,7 +101,9 @@ class Reference:
     @property
     def precision(self) -> list[object]:
         # DeepSpeed and FSDP2 cast the weights, where autocast leaves them.
-        casts = "fsdp2" if self.is_fsdp2 else self.accelerator.distributed_type == DistributedType.DEEPSPEED
+        casts = (
+            "fsdp2" if self.accelerator.is_fsdp2 else self.accelerator.distributed_type == DistributedType.DEEPSPEED
+        )
         matmul = [backend.matmul.fp32_precision for backend in (torch.backends.cuda, torch.backends.mkldnn)]
         return [self.accelerator.device.type, self.accelerator.mixed_precision, casts, matmul]
 
@@ -136,7 +138,7 @@ class Reference:
             stack.callback(_set_requires_grad, flags)
             if self.options.is_policy and switch_adapter:
                 stack.enter_context(use_adapter(self.model, ADAPTER if ADAPTER in self.model.peft_config else None))
-            if self.is_fsdp2:
+            if self.accelerator.is_fsdp2:
                 _set_requires_grad(flags)  # its first forward pass fixes the gradients' precision by them
                 stack.callback(reshard, self.model)
             if self.model.training:

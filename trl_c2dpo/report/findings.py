@@ -72,13 +72,12 @@ class Findings:
         figure = f"{figure}, on {prompts:,} held-out prompts"
         if not gain.is_clear:
             return Quality(f"Its samples cannot be told from those of {rival}: {figure}.")
-        is_higher = (gain.mean or 0) > 0
         if not is_against_start:
-            side = "above" if is_higher else "below"
+            side = "above" if gain.is_above_zero else "below"
             return Quality(f"Its samples score {side} {rival}, which is not where it started: {figure}.")
-        if not is_higher:
+        if gain.is_below_zero:
             return Quality(f"The model got worse: {figure}.", "bad")
-        if self._doubts or any(one.is_against_start and _is_worse(one.samples) for one in self._trials):
+        if self._doubts or any(one.is_against_start and one.samples.gain.is_below_zero for one in self._trials):
             return Quality(f"Its samples score higher, but that does not show a better model: {figure}.", "warn")
         return Quality(f"The model got better: {figure}.", "good")
 
@@ -213,7 +212,3 @@ class Findings:
             label = ["--gold_reward_label", results["gold_reward_label"]] if results.get("gold_reward_label") else []
             return ["--gold_reward_model", results["gold_reward_model"], *label]
         return ["--gold_reward_model", self.run.settings.get("eval_gold_reward_model") or "REWARD"]
-
-
-def _is_worse(samples: Samples) -> bool:
-    return samples.gain.is_clear and (samples.gain.mean or 0) < 0

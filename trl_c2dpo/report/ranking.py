@@ -127,7 +127,7 @@ class Ranking:
         else:
             lines = ["There is only one setting, so there is nothing to rank."]
         gain, baseline = best.against(self.baseline), self.baseline.name
-        verb = "is not clearly above" if not gain.is_clear else "beats" if (gain.mean or 0) > 0 else "is worse than"
+        verb = "is not clearly above" if not gain.is_clear else "beats" if gain.is_above_zero else "is worse than"
         lines.append(f"{'It' if self.rivals else best.name} {verb} the {baseline}: {gain:+.3f}.")
         return lines + [f"Warning: {flag.text}" for flag in best.flags]
 

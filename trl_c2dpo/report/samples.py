@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from ..estimates import Estimate, by_prompt, paired_difference, rate_estimate
+from ..runs.checkpoints import run_of
 from ..system.files import Json, read_json, require_version, write_json
 from .degeneration import Flag, Reply, flags
 from .evaluations import RESULTS_VERSION, Evaluation
@@ -108,7 +109,7 @@ def is_own_proxy(model: Path, identity: str | None, name: str | None) -> bool:
         proxy = read_json(check, 1).get("reward")
         if proxy and identity and (proxy == identity or ":" not in proxy):  # a function's file may have moved
             return proxy == identity
-        settings = read_run(model.parent if model.name.startswith("checkpoint-") else model).settings
+        settings = read_run(run_of(model)).settings
         return Path(str(settings.get("fdpo_reward_model"))).resolve() == Path(name).resolve()
     return False
 

@@ -41,6 +41,11 @@ def step_of(folder: Path) -> int:
     return int(number) if number.isdecimal() else -1
 
 
+def run_of(model: Path) -> Path:
+    """The folder of the run that `model` is the result or a checkpoint of."""
+    return model.parent if model.name.startswith("checkpoint-") else model
+
+
 def read_record(folder: Path) -> Record | None:
     """None for a checkpoint of stock TRL."""
     return cast(Record, read_json(folder / RECORD, VERSION)) if (folder / RECORD).exists() else None
